@@ -1,19 +1,25 @@
-"""Which allocator this process got: the adaptor, or the fallback in its place."""
+"""Which allocator this process got: the adaptor, or the fallback. Importing this loads no torch."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    from torch._C import _cuda_CUDAAllocator
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    allocator: "torch._C._cuda_CUDAAllocator"
+    allocator: "_cuda_CUDAAllocator"
     is_adaptor: bool
 
 
 made: Choice | None = None
 
 
-def is_active() -> bool:
+def serves_torch() -> bool:
     """Whether torch allocates through it, and not only a MemPool."""
-    return made is not None and torch._C._cuda_getAllocator() is made.allocator
+    if made is None:
+        return False
+    import torch
+
+    return torch._C._cuda_getAllocator() is made.allocator

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rmm_ext._adaptor import core, plain_statistics
+from rmm_ext._adaptor import core
 from rmm_ext._base.errors import CudaError
 
 UNAVAILABLE = (
@@ -35,5 +35,4 @@ def plain_allocator() -> "torch._C._cuda_CUDAAllocator":
     with contextlib.suppress(CudaError):  # the first allocation says what is missing
         for device in range(_cuda.device_count()):
             core.symbols().rmm_ext_expect_plain_copies(device)
-    plain_statistics.install()
     return allocator  # type: ignore[no-any-return]

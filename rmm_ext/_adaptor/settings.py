@@ -1,13 +1,9 @@
-"""PyTorch's allocator settings, from `PYTORCH_ALLOC_CONF` or given at run time.
-
-torch parses and checks them, but tells no allocator of a change. So its setter is wrapped.
-"""
+"""PyTorch's allocator settings, from `PYTORCH_ALLOC_CONF` or given at run time."""
 
 import functools
 import os
 import re
 import warnings
-from collections.abc import Callable
 
 import torch
 
@@ -27,30 +23,18 @@ def parse(text: str) -> dict[str, str]:
     return dict(_SETTING.findall("".join(text.split())))
 
 
-@functools.cache
-def install() -> None:
-    set_in_torch = torch._C._accelerator_setAllocatorSettings
-    torch._C._accelerator_setAllocatorSettings = functools.partial(_set, set_in_torch)
-    torch.cuda._lazy_call(_start)  # until then, a script may change the environment
-
-
-def _set(set_in_torch: Callable[[str], None], env: str) -> None:
-    given = parse(env) if isinstance(env, str) else {}
-    if "backend" in given and choice.is_active():  # torch would assert that it names the one in use
-        env = ",".join(f"{key}:{value}" for key, value in given.items() if key != "backend")
-    set_in_torch(env)
+def change(given: dict[str, str]) -> None:
     _in_force.update({_THRESHOLD: "0"} | given)  # torch resets that one, too
-    if torch.cuda.is_initialized() and choice.is_active():
+    if torch.cuda.is_initialized() and choice.serves_torch():
         _apply(given)
 
 
-def _start() -> None:
-    if not choice.is_active():
+def start(latest: dict[str, str]) -> None:
+    """As torch initialises CUDA. `latest` is what torch was last given."""
+    if not choice.serves_torch():
         return
     text = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
     at_start = parse(text)
-    # A call before `install()`. torch 2.10 does not say.
-    latest = parse(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
     _in_force.update(at_start | latest | _in_force)
     _apply(_in_force)
     if not _is_on(_EXPANDABLE, default=True) and _EXPANDABLE in at_start:

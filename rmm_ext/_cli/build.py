@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     try:
         import_module("torch")  # first, because under `run` its import uses the builder
-        from rmm_ext._adaptor import build_ahead, load
+        from rmm_ext._adaptor.builder import build_ahead, load
 
         path = build_ahead()
         load()  # so that a binary which does not load fails the image, and not the job

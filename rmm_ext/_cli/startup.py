@@ -14,7 +14,8 @@ from wrapt import register_post_import_hook
 
 from rmm_ext._cli import settings
 from rmm_ext._cli.watching import Watcher
-from rmm_ext._setup.libraries import import_after, share_pool
+from rmm_ext._compat.importing import import_after
+from rmm_ext._setup.libraries import share_pool
 
 # Counting the GPUs would take cuInit, so each one that there could be gets a resource.
 _MOST_DEVICES = 64

@@ -8,11 +8,12 @@ import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.options import check_flag
 from rmm_ext._native import _regions
 from rmm_ext._native._resource import DeferredResource, VirtualPoolMemoryResource
 from rmm_ext._placement.devices import DeviceLike, parse_device
-from rmm_ext._setup.stats import layers, serves_torch
+from rmm_ext._setup.stats import layers
 
 _LONGEST_NAME = 200
 _Arguments = ParamSpec("_Arguments")

@@ -104,10 +104,7 @@ def build_resources(
             with _cuda.activated(device):
                 built[device] = _build(options, device, *sizes[device])
         if run_hooks:
-            # Looked up each time, since unregistering a hook rebinds RMM's list.
-            for hook, args, kwargs in reversed(rmm.rmm._reinitialize_hooks):
-                if hook is not replacement.trim_all:
-                    hook(*args, **kwargs)
+            replacement.run_programs_hooks()
         if options.log_file_name:  # last, because opening a log empties it
             for device in devices:
                 with _cuda.activated(device):

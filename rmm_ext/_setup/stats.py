@@ -1,9 +1,9 @@
 """What a device's resource holds, and giving memory back."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 
+from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.stats_record import Stats
 from rmm_ext._native._resource import (
     DeferredResource,
@@ -119,11 +119,6 @@ def _read(device: int, read_pool: Callable[[VirtualPoolMemoryResource], Stats]) 
 def _counter(found: list[mr.DeviceMemoryResource]) -> mr.StatisticsResourceAdaptor | None:
     """The innermost, which sees the most."""
     return next((r for r in reversed(found) if isinstance(r, mr.StatisticsResourceAdaptor)), None)
-
-
-def serves_torch() -> bool:
-    allocator = getattr(sys.modules.get("rmm_ext.allocators.torch"), "rmm_torch_allocator", None)
-    return allocator is not None and bool(allocator._is_active())
 
 
 def trim(device: "DeviceLike | None" = None) -> int:

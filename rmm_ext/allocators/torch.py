@@ -6,9 +6,10 @@ import warnings as _warnings
 
 import torch as _torch
 
-from rmm_ext._adaptor import sending as _sending
+from rmm_ext._adaptor import choice as _choice
 from rmm_ext._base.environment import read_switch as _read_switch
 from rmm_ext._base.environment import warn_of_memory_saver as _warn_of_memory_saver
+from rmm_ext._compat import torch_sending as _sending
 
 __all__ = ["rmm_torch_allocator"]
 
@@ -35,28 +36,26 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
 
     def allocator(self) -> "_torch._C._cuda_CUDAAllocator":
         """The object that torch's C++ takes. The first call loads the adaptor, or compiles it."""
-        from rmm_ext._adaptor import choice
-
         with self._lock:
-            return choice.made.allocator if choice.made else self._load()
+            return _choice.made.allocator if _choice.made else self._load()
 
     @property
     def _allocator(self) -> "_torch._C._cuda_CUDAAllocator":  # type: ignore[override]
         return self.allocator()
 
     def _is_active(self) -> bool:
-        from rmm_ext._adaptor import choice
-
-        return choice.is_active()
+        return _choice.serves_torch()
 
     def _load(self) -> "_torch._C._cuda_CUDAAllocator":
-        from rmm_ext._adaptor import AdaptorError, builder, choice, fallback, settings
+        from rmm_ext._adaptor import builder, fallback
+        from rmm_ext._base.errors import AdaptorError
+        from rmm_ext._compat import torch_settings, torch_statistics
 
         required = _read_switch("RMM_EXT_REQUIRE_ADAPTOR")
         builder.require_cuda_build()
         _warn_of_memory_saver()
         try:
-            made = choice.Choice(builder.load(), is_adaptor=True)
+            made = _choice.Choice(builder.load(), is_adaptor=True)
         except AdaptorError as error:
             if required:
                 raise AdaptorError(
@@ -68,9 +67,10 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
                 RuntimeWarning,
                 stacklevel=3,
             )
-            made = choice.Choice(fallback.plain_allocator(), is_adaptor=False)
-        choice.made = made
-        settings.install()
+            made = _choice.Choice(fallback.plain_allocator(), is_adaptor=False)
+            torch_statistics.install()
+        _choice.made = made
+        torch_settings.install()
         return made.allocator
 
 

@@ -18,7 +18,7 @@ from launch.launching import (
     loopback_only,
     loss,
 )
-from rmm_ext._adaptor import build
+from rmm_ext._adaptor.builder import build
 from support import ROOT
 
 pytestmark = pytest.mark.timeout(600)

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from pytorch.helpers import FORK, in_fork, started
-from rmm_ext import _adaptor
-from rmm_ext._adaptor import AdaptorError, cache, choice, toolchain
+from rmm_ext._adaptor import builder, cache, choice, toolchain
+from rmm_ext._base.errors import AdaptorError
 from rmm_ext._cli import main
 from rmm_ext.allocators.torch import rmm_torch_allocator
 from support import no_driver, run, run_python
@@ -25,7 +25,7 @@ from support import no_driver, run, run_python
 
 @pytest.fixture(scope="module")
 def binary():
-    return _adaptor.build()
+    return builder.build()
 
 
 class Compiler:
@@ -75,7 +75,7 @@ assert sys.modules["rmm_ext._adaptor.choice"].made is None
 
 
 def test_the_first_use_compiles_with_one_line_of_notice_and_later_ones_do_not(compiler, capfd):
-    assert _adaptor.status().path is None
+    assert builder.status().path is None
     assert compiler.runs == 0
     in_fork(lambda: bool(rmm_torch_allocator.allocator()))
     (notice,) = capfd.readouterr().err.splitlines()
@@ -85,7 +85,7 @@ def test_the_first_use_compiles_with_one_line_of_notice_and_later_ones_do_not(co
     assert rmm_torch_allocator.allocator() is rmm_torch_allocator.allocator()
     assert choice.made.is_adaptor
     assert capfd.readouterr().err == ""
-    status = _adaptor.status()
+    status = builder.status()
     assert status.path.parent == status.cache == Path.home() / ".cache/rmm_ext"
     assert status.problem is None
 
@@ -98,19 +98,19 @@ def test_the_binary_names_no_folder_to_load_from(binary):
 
 @pytest.mark.parametrize("change", ["torch", "commit", "python", "source"])
 def test_the_cache_is_by_torch_build_python_and_source(compiler, monkeypatch, tmp_path, change):
-    before = _adaptor.build()
+    before = builder.build()
     monkeypatch.setattr(toolchain, "SOURCES", shutil.copytree(toolchain.SOURCES, tmp_path / "src"))
-    assert _adaptor.build() == before
+    assert builder.build() == before
     if change == "torch":
         monkeypatch.setattr(torch, "__version__", "2.99.0a0+git/odd name")
     elif change == "commit":
         monkeypatch.setattr(torch.version, "git_version", "0" * 40)
     elif change == "python":
-        monkeypatch.setitem(_adaptor.builder.sysconfig.get_config_vars(), "SOABI", "cpython-399")
+        monkeypatch.setitem(builder.sysconfig.get_config_vars(), "SOABI", "cpython-399")
     else:
         with open(tmp_path / "src/history.hpp", "a") as source:
             source.write("\n")
-    assert _adaptor.build() != before
+    assert builder.build() != before
     assert compiler.runs == 2
     assert cache.is_intact(before)
 
@@ -121,7 +121,7 @@ def build_together(ranks):
     def rank():
         barrier.wait()
         try:
-            return _adaptor.build()
+            return builder.build()
         except AdaptorError as error:
             return str(error)
 
@@ -132,7 +132,7 @@ def build_together(ranks):
 
 def test_sixteen_ranks_compile_once(compiler):
     compiler.does("sleep 1")
-    assert build_together(16) == {_adaptor.status().path}
+    assert build_together(16) == {builder.status().path}
     assert compiler.runs == 1
 
 
@@ -142,22 +142,22 @@ def test_ranks_that_wait_for_a_failing_build_do_not_repeat_it_but_a_later_run_do
     assert "error: no such member" in message
     assert compiler.runs == 1
     compiler.does("")
-    assert cache.is_intact(_adaptor.build())
+    assert cache.is_intact(builder.build())
 
 
 def test_a_killed_build_does_no_harm(compiler):
     compiler.does('echo half > "$output"; exec sleep 60')
-    builder = FORK.Process(target=_adaptor.build)
-    builder.start()
+    process = FORK.Process(target=builder.build)
+    process.start()
     while compiler.runs == 0:
         time.sleep(0.01)
-    builder.kill()
-    builder.join()
+    process.kill()
+    process.join()
     try:  # its compiler is still running
         compiler.path.unlink()
         compiler.does("")
-        assert _adaptor.status().path is None
-        assert cache.is_intact(_adaptor.build())
+        assert builder.status().path is None
+        assert cache.is_intact(builder.build())
     finally:
         os.kill(int(compiler.log.read_text().split()[0]), signal.SIGKILL)
 
@@ -168,24 +168,24 @@ def test_a_killed_build_does_no_harm(compiler):
     ids=["empty", "cut short", "altered"],
 )
 def test_a_damaged_entry_is_built_again(compiler, damage):
-    entry = _adaptor.build()
+    entry = builder.build()
     intact = entry.read_bytes()
     entry.write_bytes(damage(intact))
-    assert _adaptor.status().path is None
-    assert _adaptor.build().read_bytes() == intact
+    assert builder.status().path is None
+    assert builder.build().read_bytes() == intact
 
 
 def test_a_folder_in_an_entrys_place_does_no_harm(compiler):
-    entry = _adaptor.build()
+    entry = builder.build()
     entry.unlink()
     entry.mkdir()
-    assert cache.is_intact(_adaptor.build())
+    assert cache.is_intact(builder.build())
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2], ids=["entry", "folder", "parent"])
 @pytest.mark.parametrize("who", ["anyone", "a group", "its owner"])
 def test_a_cache_that_another_user_can_write_is_not_loaded(compiler, monkeypatch, depth, who):
-    entry = _adaptor.build()
+    entry = builder.build()
     exposed, lstat = (entry, *entry.parents)[depth], Path.lstat
 
     def foreign_lstat(path):  # only root could really give a file away
@@ -198,8 +198,8 @@ def test_a_cache_that_another_user_can_write_is_not_loaded(compiler, monkeypatch
     exposed.chmod({"anyone": 0o757, "a group": 0o775, "its owner": 0o755}[who])
     if who != "anyone":
         monkeypatch.setattr(Path, "lstat", foreign_lstat)
-    assert _adaptor.status().path is None
-    assert (_adaptor.build() == entry) == (depth == 0)  # an entry can be replaced
+    assert builder.status().path is None
+    assert (builder.build() == entry) == (depth == 0)  # an entry can be replaced
     assert compiler.runs == 2
 
 
@@ -209,7 +209,7 @@ def test_a_group_writable_cache_is_blamed_and_not_the_compiler(
 ):
     monkeypatch.setenv("RMM_EXT_CACHE_DIR", str(tmp_path / "opt/cache"))
     monkeypatch.setattr(cache, "_is_personal_group", lambda gid: False)
-    entry = _adaptor.build_ahead()
+    entry = builder.build_ahead()
     exposed = (entry, *entry.parents)[depth]
     exposed.chmod(0o775)
     fault = f"{exposed} is writable by its group. Run `chmod go-w {exposed}`"
@@ -219,26 +219,26 @@ def test_a_group_writable_cache_is_blamed_and_not_the_compiler(
         assert fault in capsys.readouterr().err
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(AdaptorError, match=r"^the cache cannot be trusted"):
-        _adaptor.build()
-    assert fault in _adaptor.status().problem
+        builder.build()
+    assert fault in builder.status().problem
     exposed.chmod(0o755)
-    assert (_adaptor.build_ahead(), compiler.runs) == (entry, 1)
+    assert (builder.build_ahead(), compiler.runs) == (entry, 1)
 
 
 def test_building_ahead_fills_the_named_folder_and_no_other(compiler, monkeypatch, tmp_path):
     make_read_only(monkeypatch, Path.home())
-    assert _adaptor.build_ahead().is_relative_to(tmp_path / "tmp")
+    assert builder.build_ahead().is_relative_to(tmp_path / "tmp")
     monkeypatch.setenv("RMM_EXT_CACHE_DIR", "~/cache")
     with pytest.raises(AdaptorError, match="cannot be kept in .*home/cache"):
-        _adaptor.build_ahead()
+        builder.build_ahead()
     monkeypatch.setenv("RMM_EXT_CACHE_DIR", str(tmp_path / "image"))
-    entry = _adaptor.build_ahead()
+    entry = builder.build_ahead()
     assert (entry.parent, cache.is_intact(entry), compiler.runs) == (tmp_path / "image", True, 1)
 
 
 def test_a_loose_umask_does_not_spoil_the_cache(compiler):
     os.umask(0)
-    assert _adaptor.build().is_relative_to(Path.home())
+    assert builder.build().is_relative_to(Path.home())
 
 
 def make_read_only(monkeypatch, folder):
@@ -256,27 +256,27 @@ def make_read_only(monkeypatch, folder):
 
 def test_with_a_read_only_home_the_temporary_folder_is_used(compiler, monkeypatch, tmp_path):
     make_read_only(monkeypatch, Path.home())
-    assert _adaptor.build() == _adaptor.build()
-    assert _adaptor.status().path.is_relative_to(tmp_path / "tmp")
+    assert builder.build() == builder.build()
+    assert builder.status().path.is_relative_to(tmp_path / "tmp")
     assert compiler.runs == 1
     assert not any(Path.home().iterdir())
 
 
 def test_an_image_is_built_ahead_and_then_read_only(compiler, monkeypatch, tmp_path):
     monkeypatch.setenv("RMM_EXT_CACHE_DIR", f" {tmp_path}/opt/cache ")
-    entry = _adaptor.build()
+    entry = builder.build()
     assert entry.parent == tmp_path / "opt/cache"
     assert entry.stat().st_mode & stat.S_IROTH
     make_read_only(monkeypatch, tmp_path)
     compiler.path.unlink()
-    assert _adaptor.build() == entry
+    assert builder.build() == entry
 
 
 def test_with_nowhere_to_write_the_error_names_the_variable(compiler, monkeypatch, tmp_path):
     make_read_only(monkeypatch, tmp_path)
     with pytest.raises(AdaptorError, match="Set RMM_EXT_CACHE_DIR") as caught:
-        _adaptor.build()
-    assert _adaptor.status().problem == str(caught.value)
+        builder.build()
+    assert builder.status().problem == str(caught.value)
 
 
 def test_a_file_system_without_locks_does_no_harm(compiler, monkeypatch):
@@ -303,12 +303,12 @@ def test_a_file_system_without_locks_does_no_harm(compiler, monkeypatch):
 def test_what_is_missing_is_named_with_its_cure(compiler, monkeypatch, lack, cure):
     lack(monkeypatch)
     with pytest.raises(AdaptorError) as caught:
-        _adaptor.build()
+        builder.build()
     assert cure in str(caught.value)
-    assert _adaptor.status().problem == str(caught.value)
+    assert builder.status().problem == str(caught.value)
 
 
 def test_a_binary_that_does_not_load_is_an_adaptor_error(compiler):
     compiler.does('echo "not a library" > "$output"; exit')
     with pytest.raises(AdaptorError, match="does not load into this process"):
-        _adaptor.load()
+        builder.load()

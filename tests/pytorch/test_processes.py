@@ -13,7 +13,6 @@ from torch.multiprocessing.reductions import reduce_tensor
 import rmm_ext
 import simcuda
 from pytorch.helpers import FORK, MIB, RESOURCES, block, in_fork, overlap, span, started, use_ours
-from rmm_ext._adaptor.sending import _arrive
 from rmm_ext.allocators.torch import rmm_torch_allocator
 
 WAIT = 60
@@ -234,27 +233,18 @@ class AllowList(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class EarlierHandle(bytes):
-    def __reduce__(self):
-        return _arrive, (bytes(self),)
-
-
 @pytest.mark.gpu
-def test_a_sent_tensor_names_only_torchs_modules_and_earlier_pickles_still_load():
+def test_a_sent_tensor_names_only_torchs_modules():
     def send(put, wait):
         use_ours()
-        tensors = pattern(3).cuda(), pattern(4).cuda()
-        put(bytes(ForkingPickler.dumps(tensors[0])))
-        rebuild, arguments = reduce_tensor(tensors[1])
-        put((rebuild, (*arguments[:7], EarlierHandle(arguments[7]), *arguments[8:])))
-        return tensors
+        put(bytes(ForkingPickler.dumps(tensor := pattern(3).cuda())))
+        return tensor
 
     def receive(get, signal):
         use_ours()
-        tensor, (rebuild, arguments) = AllowList(io.BytesIO(get())).load(), get()
-        return tensor.tolist(), rebuild(*arguments).tolist()
+        return AllowList(io.BytesIO(get())).load().tolist()
 
-    assert exchange(send, receive) == ([0, 1, 2], [0, 1, 2, 3])
+    assert exchange(send, receive) == [0, 1, 2]
 
 
 @pytest.mark.gpu

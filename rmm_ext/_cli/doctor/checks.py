@@ -76,7 +76,7 @@ class _Doctor:
     def adaptor(self) -> Result:
         if not self.torch_is_usable:
             return Result("adaptor", "skipped", "it needs a torch that suits RMM and the driver")
-        from rmm_ext._adaptor import status
+        from rmm_ext._adaptor.builder import status
 
         found = status()
         if found.path:

@@ -4,6 +4,7 @@ A queue pickles on a background thread. An error on that thread is printed and d
 receiver waits for ever; so a refusal is sent in place of the handle. And a receiver under another
 allocator would blame our handles on "a future version of torch"; so they are checked first.
 Both are plain bytes: receivers often unpickle through an allow-list of torch's modules.
+Tried on torch 2.10, 2.11, 2.14 and 2.16.
 """
 
 import ctypes
@@ -15,19 +16,14 @@ from typing import Any
 import torch
 
 from rmm_ext._adaptor import choice, core
+from rmm_ext._compat.patching import wrap
 
 _PAGES = b"\x7frmm_ext"  # Sharing::kPagedHandle
 _REFUSAL = b"\x7frefused"
 
 
-def _arrive(handle: bytes) -> bytes:
-    """Named by the pickles of earlier releases."""
-    install()
-    return handle
-
-
 def _adaptor_is_active() -> bool:
-    return choice.made is not None and choice.made.is_adaptor and choice.is_active()
+    return choice.made is not None and choice.made.is_adaptor and choice.serves_torch()
 
 
 def _why_not(storage: torch.UntypedStorage, error: RuntimeError) -> str | None:
@@ -36,7 +32,7 @@ def _why_not(storage: torch.UntypedStorage, error: RuntimeError) -> str | None:
         return None
     if _adaptor_is_active():
         return str(error)
-    if choice.is_active():
+    if choice.serves_torch():
         return "rmm_ext is running without its adaptor; `rmm-ext build` says why."
     is_paged = core.symbols().rmm_ext_is_paged
     is_paged.restype = ctypes.c_bool
@@ -72,7 +68,5 @@ def _receive(open_shared: Callable[..., Any], device: int, handle: bytes, *rest:
 
 @functools.cache
 def install() -> None:
-    storage: Any = torch.UntypedStorage
-    share, open_shared = storage._share_cuda_, storage._new_shared_cuda
-    storage._share_cuda_ = lambda self: _send(share, self)
-    storage._new_shared_cuda = staticmethod(functools.partial(_receive, open_shared))
+    wrap(torch.UntypedStorage, "_share_cuda_", _send)
+    wrap(torch.UntypedStorage, "_new_shared_cuda", _receive)

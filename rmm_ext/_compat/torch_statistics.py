@@ -1,6 +1,7 @@
 """`torch.cuda.memory_stats` and all that rests on it, for when the adaptor cannot be had.
 
 torch's plug-in allocator raises there, so its functions are wrapped to read the core's accounts.
+Tried on torch 2.10, 2.11, 2.14 and 2.16.
 """
 
 import ctypes
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from rmm_ext._adaptor import choice, core
+from rmm_ext._compat.patching import wrap
 
 # In the order of rmm_ext_statistics, in bindings/api.h.
 _COUNTED = (
@@ -60,13 +62,17 @@ def _read(device: int) -> dict[str, Any]:
     }
 
 
-def _for_device(original: Callable[..., Any], ours: Callable[[int], Any], device: int) -> Any:
-    if not choice.is_active():
+def _for_device(ours: Callable[[int], Any], original: Callable[..., Any], device: int) -> Any:
+    if not choice.serves_torch():
         return original(device)
     # The core's exceptions cannot pass through ctypes.
     if torch.cuda._is_in_bad_fork() or not 0 <= device < torch._C._cuda_getDeviceCount():
         raise RuntimeError(f"Invalid device argument {device}: did you call init?")
     return ours(device)
+
+
+def _for_all_devices(ours: Callable[[], Any], original: Callable[[], Any]) -> Any:
+    return ours() if choice.serves_torch() else original()
 
 
 def install() -> None:
@@ -82,12 +88,9 @@ def install() -> None:
         "_accelerator_resetAccumulatedStats": reset_totals,
     }
     for name, ours in replacements.items():
-        setattr(torch._C, name, functools.partial(_for_device, getattr(torch._C, name), ours))
-    has_started = torch._C._accelerator_isAllocatorInitialized
-    torch._C._accelerator_isAllocatorInitialized = lambda: (
-        torch.cuda.is_initialized() if choice.is_active() else has_started()
-    )
-    empty_cache = torch._C._accelerator_emptyCache
-    torch._C._accelerator_emptyCache = lambda: (
-        torch.cuda.empty_cache() if choice.is_active() else empty_cache()
-    )
+        wrap(torch._C, name, functools.partial(_for_device, ours))
+    for name, public in (
+        ("_accelerator_isAllocatorInitialized", torch.cuda.is_initialized),
+        ("_accelerator_emptyCache", torch.cuda.empty_cache),
+    ):
+        wrap(torch._C, name, functools.partial(_for_all_devices, public))
