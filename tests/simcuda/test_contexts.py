@@ -190,3 +190,12 @@ libc.__cxa_atexit(cuda.cuCtxSynchronize, None, None)  # with no context, a viola
 assert cuda.cuInit(0) == 0
 """
     assert run_python("-c", code).stderr == ""
+
+
+def test_a_context_has_a_new_id_and_no_flags_after_its_last_release():
+    first = int(ok(driver.cuCtxGetId(select(0))))
+    ok(driver.cuCtxSetFlags(driver.CUctx_flags.CU_CTX_SYNC_MEMOPS))
+    assert ok(driver.cuCtxGetFlags()) == driver.CUctx_flags.CU_CTX_SYNC_MEMOPS
+    ok(driver.cuDevicePrimaryCtxRelease(0))
+    assert int(ok(driver.cuCtxGetId(select(0)))) != first
+    assert ok(driver.cuCtxGetFlags()) == 0

@@ -1,5 +1,7 @@
 """Pages of host memory, as cuda.h describes them under cuMemCreate and cuMemSetAccess."""
 
+import ctypes
+
 import pytest
 from cuda.bindings import driver
 
@@ -7,12 +9,14 @@ import simcuda
 from support.driver import (
     PAGE,
     create,
+    device_attribute,
     grant,
     map_anywhere,
     ok,
     properties,
     read,
     reserve,
+    rights,
     select,
     status,
     write,
@@ -70,6 +74,37 @@ def test_cuda_12_wants_a_numa_node():
 @pytest.mark.simulated(host_pages=False)
 def test_a_container_may_refuse_them():
     assert try_to_create() == "NOT_SUPPORTED"
+
+
+@pytest.mark.simulated(devices=4, numa_nodes=2, refusing_nodes="1")
+def test_the_node_nearest_to_a_device_may_refuse_pages():
+    assert [device_attribute("HOST_NUMA_ID", device) for device in range(4)] == [0, 0, 1, 1]
+    answers = [try_to_create(device=node) for node in range(3)]
+    assert answers == ["SUCCESS", "INVALID_VALUE", "INVALID_VALUE"]
+
+
+@pytest.mark.simulated(numa_nodes=2)
+def test_the_cpu_needs_a_grant_of_its_own():
+    address = map_anywhere(create(location="HOST_NUMA", device=1))
+    cpu = rights(0, location="HOST_NUMA").location
+    assert (simcuda.numa_node(address), simcuda.numa_node(map_anywhere(create()))) == (1, -1)
+    assert not simcuda.cpu_can_access(address)
+    assert ok(driver.cuMemGetAccess(cpu, address)) == 0
+    ok(grant(address, PAGE, 0, location="HOST_NUMA"))  # the node's number is ignored
+    assert ok(driver.cuMemGetAccess(cpu, address)) == 3
+    assert simcuda.cpu_can_access(address, PAGE)
+    assert not simcuda.cpu_can_access(address, PAGE + 1)
+    write(address, b"far")
+    assert ctypes.string_at(address, 3) == b"far"
+
+
+def test_the_cpu_cannot_be_granted_a_range_that_has_a_page_of_a_device():
+    start = reserve(2 * PAGE)
+    ok(driver.cuMemMap(start, PAGE, 0, create(location="HOST_NUMA"), 0))
+    ok(driver.cuMemMap(start + PAGE, PAGE, 0, create(), 0))
+    with simcuda.expect_violation("the CPU can only be given access"):
+        assert status(grant(start, 2 * PAGE, 0, location="HOST_NUMA")) == "INVALID_VALUE"
+    assert not simcuda.cpu_can_access(start)
 
 
 @pytest.mark.simulated(host_mib=6)

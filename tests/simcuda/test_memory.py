@@ -9,13 +9,17 @@ from cuda.bindings import driver, runtime
 import simcuda
 from support import ROOT, run_python
 from support.driver import (
+    DESCRIPTOR,
+    FABRIC,
     PAGE,
     create,
+    device_attribute,
     event,
     grant,
     map_anywhere,
     mapped,
     ok,
+    pointer_attribute,
     properties,
     read,
     reserve,
@@ -26,7 +30,6 @@ from support.driver import (
 
 pytestmark = pytest.mark.simulated
 
-DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 BETWEEN_DEVICES = runtime.cudaMemcpyKind.cudaMemcpyDeviceToDevice
 
 
@@ -191,6 +194,64 @@ write(address, b"back")
     assert read(address, 4) == b"back"
     reopened = os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR)
     assert status(driver.cuMemImportFromShareableHandle(reopened, DESCRIPTOR)) == "INVALID_VALUE"
+
+
+@pytest.mark.parametrize("exportable", [False, True])
+@pytest.mark.parametrize(
+    ("fabric", "advertised", "answer"),
+    [
+        pytest.param(fabric, advertised, answer, marks=pytest.mark.simulated(fabric=fabric))
+        for fabric, advertised, answer in [
+            (False, 0, "NOT_SUPPORTED"),
+            (True, 1, "SUCCESS"),
+            ("refused", 1, "NOT_PERMITTED"),
+        ]
+    ],
+)
+def test_fabric_handles_are_absent_present_or_refused(fabric, advertised, answer, exportable):
+    assert device_attribute("HANDLE_TYPE_FABRIC_SUPPORTED") == advertised
+    wanted = properties(fabric=True, exportable=exportable)
+    assert status(driver.cuMemCreate(PAGE, wanted, 0)) == answer
+    assert status(driver.cuMemCreate(PAGE, properties(exportable=exportable), 0)) == "SUCCESS"
+
+
+@pytest.mark.simulated(fabric=True)
+def test_a_fabric_handle_carries_memory_to_a_process_that_has_a_channel():
+    handle = create(fabric=True)
+    write(map_anywhere(handle), b"sent")
+    shared = ok(driver.cuMemExportToShareableHandle(handle, FABRIC, 0))
+    code = f"""
+shared = ctypes.create_string_buffer({ctypes.string_at(shared.getPtr(), 64)!r})
+result = driver.cuMemImportFromShareableHandle(ctypes.addressof(shared), FABRIC)
+print(status(result) if result[0] else read(map_anywhere(result[1]), 4).decode())
+"""
+    assert in_another_process(code) == "sent"
+    assert in_another_process(code, env={"SIMCUDA_FABRIC": "refused"}) == "NOT_PERMITTED"
+    with simcuda.expect_violation("not created with fabric handles"):
+        driver.cuMemExportToShareableHandle(create(exportable=True), FABRIC, 0)
+
+
+@pytest.mark.simulated(fabric=True)
+def test_a_transport_can_ask_how_a_pointer_may_be_shared():
+    handle = create(exportable=True, fabric=True)
+    page, plain = map_anywhere(handle), int(ok(driver.cuMemAlloc(PAGE)))
+    assert pointer_attribute(page, "ALLOWED_HANDLE_TYPES") == DESCRIPTOR | FABRIC
+    assert pointer_attribute(plain, "ALLOWED_HANDLE_TYPES") == 0
+    assert pointer_attribute(page, "MEMPOOL_HANDLE") == 0
+    ids = {pointer_attribute(address, "BUFFER_ID") for address in (page, page + 8, plain)}
+    assert len(ids) == 2
+    ok(driver.cuMemUnmap(page, PAGE))
+    ok(driver.cuMemMap(page, PAGE, 0, create(), 0))
+    assert pointer_attribute(page, "BUFFER_ID") not in ids
+
+
+def test_the_driver_registers_host_memory():
+    buffer = ctypes.create_string_buffer(4096)
+    ok(driver.cuMemHostRegister(ctypes.addressof(buffer), 4096, 0))
+    assert simcuda.host_used() == 4096
+    ok(driver.cuMemHostUnregister(ctypes.addressof(buffer)))
+    again = driver.cuMemHostUnregister(ctypes.addressof(buffer))
+    assert (status(again), simcuda.host_used()) == ("HOST_MEMORY_NOT_REGISTERED", 0)
 
 
 def test_legacy_ipc_carries_allocations_and_events_but_not_mappings():

@@ -9,6 +9,8 @@ PAGE = 2 << 20
 PER_THREAD = 2
 Status = driver.CUresult
 Mode = driver.CUstreamCaptureMode
+DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+FABRIC = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
 
 
 def ok(result):
@@ -44,15 +46,25 @@ def new_stream():
     return int(ok(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
-def properties(device=0, *, exportable=False, rdma=False, location="DEVICE"):
+def properties(device=0, *, exportable=False, fabric=False, rdma=False, location="DEVICE"):
     """With the location "HOST_NUMA", `device` is a NUMA node."""
     wanted = driver.CUmemAllocationProp()
     wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     wanted.location.type = getattr(driver.CUmemLocationType, f"CU_MEM_LOCATION_TYPE_{location}")
     wanted.location.id = device
-    wanted.requestedHandleTypes = driver.CUmemAllocationHandleType(int(exportable))
+    wanted.requestedHandleTypes = exportable * DESCRIPTOR | fabric * FABRIC
     wanted.allocFlags.gpuDirectRDMACapable = int(rdma)
     return wanted
+
+
+def pointer_attribute(address, name):
+    attribute = getattr(driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    return int(ok(driver.cuPointerGetAttribute(attribute, address)))
+
+
+def device_attribute(name, device=0):
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return ok(driver.cuDeviceGetAttribute(attribute, device))
 
 
 def pool_flags():
@@ -63,10 +75,12 @@ def pool_flags():
     pointer = pool.allocate(PAGE)
     handle = ok(driver.cuMemRetainAllocationHandle(pointer))
     chosen = ok(driver.cuMemGetAllocationPropertiesFromHandle(handle))
+    handle_types = pointer_attribute(pointer, "ALLOWED_HANDLE_TYPES")
     ok(driver.cuMemRelease(handle))
     pool.deallocate(pointer, PAGE)
     return {
-        "exportable": bool(int(chosen.requestedHandleTypes)),
+        "exportable": bool(handle_types & DESCRIPTOR),
+        "fabric": bool(handle_types & FABRIC),
         "rdma": bool(chosen.allocFlags.gpuDirectRDMACapable),
     }
 
@@ -75,16 +89,16 @@ def create(size=PAGE, **options):
     return ok(driver.cuMemCreate(size, properties(**options), 0))
 
 
-def rights(device, *, write=True):
+def rights(device, *, write=True, location="DEVICE"):
     access = driver.CUmemAccessDesc()
-    access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.type = getattr(driver.CUmemLocationType, f"CU_MEM_LOCATION_TYPE_{location}")
     access.location.id = device
     access.flags = driver.CUmemAccess_flags(3 if write else 1)
     return access
 
 
-def grant(address, size, device, *, write=True):
-    return driver.cuMemSetAccess(address, size, [rights(device, write=write)], 1)
+def grant(address, size, device, **options):
+    return driver.cuMemSetAccess(address, size, [rights(device, **options)], 1)
 
 
 def reserve(size):

@@ -18,6 +18,8 @@ int simcuda_owner(const void* pointer);
 size_t simcuda_on_host(const void* pointer, size_t bytes);
 int simcuda_is_managed(const void* pointer);
 int simcuda_can_access(const void* pointer, int device);
+int simcuda_cpu_can_access(const void* pointer, size_t bytes);
+int simcuda_numa_node(const void* pointer);
 long simcuda_physical(const void* pointer);
 
 long simcuda_calls(const char* function);

@@ -82,6 +82,16 @@ def can_access(pointer, device):
     return bool(_call("can_access", c_int, c_void_p(pointer), device))
 
 
+def cpu_can_access(pointer, size=1):
+    """Whether all these bytes lie in host pages that the CPU has been allowed to read and write."""
+    return bool(_call("cpu_can_access", c_int, c_void_p(pointer), c_size_t(size)))
+
+
+def numa_node(pointer):
+    """The NUMA node of the host page at this address, or -1."""
+    return _call("numa_node", c_int, c_void_p(pointer))
+
+
 def physical(pointer):
     """A number for the physical byte behind this address, or -1."""
     return _call("physical", c_long, c_void_p(pointer))

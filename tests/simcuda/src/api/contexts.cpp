@@ -11,6 +11,7 @@ namespace {
 void reset(Device& device) {
   device.all_work.finish();
   device.peers.clear();
+  device.context_flags = 0;
   std::vector<CUdeviceptr> allocations;
   for (const auto& [start, mapping] : machine->mappings) {
     if (is_allocation(mapping) && mapping.physical->device == &device) allocations.push_back(start);
@@ -66,8 +67,29 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice index) {
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   return driver_call<bookkeeping>(__func__, [&] {
     *active = device_at(device).retained > 0;
-    *flags = 0;
+    *flags = device_at(device).context_flags;
   });
+}
+
+// A context's legacy stream lives exactly as long as it does, so one number serves for both.
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  return driver_call<not_sticky>(__func__, [&] {
+    if (!context && !current_or_null()) return CUDA_ERROR_INVALID_CONTEXT;  // a fair question
+    *id = (context ? context_of(context) : current_context()).legacy_stream->id;
+    return CUDA_SUCCESS;
+  });
+}
+
+// The flags change nothing here. Synchronous copies always wait, as CU_CTX_SYNC_MEMOPS asks.
+CUresult cuCtxSetFlags(unsigned flags) {
+  return driver_call<with_context>(__func__, [&] {
+    require(!(flags & ~CU_CTX_FLAGS_MASK), "unknown context flags");
+    current_context().context_flags = flags;
+  });
+}
+
+CUresult cuCtxGetFlags(unsigned* flags) {
+  return driver_call<with_context>(__func__, [&] { *flags = current_context().context_flags; });
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {

@@ -53,6 +53,18 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
   });
 }
 
+#if CUDA_VERSION >= 13000
+// The attributes only let the driver read a source sooner than the stream's order would.
+CUresult cuMemcpyBatchAsync_v2(CUdeviceptr* to, CUdeviceptr* from, size_t* bytes, size_t count,
+                               CUmemcpyAttributes*, size_t*, size_t, CUstream stream) {
+  return driver_call<with_context>(__func__, [&] {
+    for (size_t i = 0; i < count; ++i) {
+      copy(stream_of(stream), to[i], false, from[i], false, bytes[i]);
+    }
+  });
+}
+#endif
+
 // The driver has a pair of functions for each direction.
 #define DRIVER_COPY(name, async_name, To, to_device, From, from_device)                           \
   CUresult name(To to, From from, size_t bytes) {                                                 \

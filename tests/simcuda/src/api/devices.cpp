@@ -52,8 +52,10 @@ int attribute_of(const Device& device, int attribute) {
       return settings.virtual_memory;
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
       return settings.virtual_memory && settings.exportable;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+      return settings.virtual_memory && settings.fabric != Fabric::absent;
     case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID:
-      return -1;
+      return settings.numa_nodes ? device.board * settings.numa_nodes / settings.devices : -1;
     case 141:  // HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, which not all CUDA 12 headers name
       return settings.virtual_memory;
     case CU_DEVICE_ATTRIBUTE_INTEGRATED:

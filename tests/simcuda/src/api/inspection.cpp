@@ -109,6 +109,25 @@ int simcuda_can_access(const void* pointer, int device) {
          may_access(*mapping, numbered(device), true, true);
 }
 
+int simcuda_cpu_can_access(const void* pointer, size_t bytes) {
+  std::lock_guard guard{machine->lock};
+  for (CUdeviceptr next = address_of(pointer); next < address_of(pointer) + bytes;) {
+    auto found = find_range(machine->mappings, next);
+    if (found == machine->mappings.end()) return false;
+    if (found->second.cpu_rights != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return false;
+    next = found->first + found->second.bytes;
+  }
+  return true;
+}
+
+int simcuda_numa_node(const void* pointer) {
+  std::lock_guard guard{machine->lock};
+  const Mapping* mapping = mapping_at(address_of(pointer));
+  if (!mapping) return -1;
+  const CUmemLocation& location = mapping->physical->properties.location;
+  return location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA ? location.id : -1;
+}
+
 long simcuda_physical(const void* pointer) {
   std::lock_guard guard{machine->lock};
   auto found = find_range(machine->mappings, address_of(pointer));

@@ -39,7 +39,7 @@ bool pointer_attribute(void* out, CUpointer_attribute attribute, CUdeviceptr add
       give(address);
       break;
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
-      give(!mapping || is(Mapping::Kind::managed) ? address : 0);
+      give(!mapping || is(Mapping::Kind::managed) || mapping->cpu_rights ? address : 0);
       break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       give(device ? device->index : 0);
@@ -49,6 +49,16 @@ bool pointer_attribute(void* out, CUpointer_attribute attribute, CUdeviceptr add
       break;
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
       give(unsigned(is(Mapping::Kind::allocated)));
+      break;
+    case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+      if (!mapping && known) refuse(CUDA_ERROR_NOT_SUPPORTED);  // pinned memory is not numbered
+      give(mapping ? mapping->buffer_id : 0);
+      break;
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      give(uint64_t(mapping ? mapping->physical->properties.requestedHandleTypes : 0));
+      break;
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+      give(CUmemoryPool{});
       break;
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE: {
@@ -130,18 +140,20 @@ cudaError_t cudaFreeHost(void* start) {
   return runtime_call(__func__, [&] { free_pinned(start); });
 }
 
+CUresult cuMemHostRegister_v2(void* start, size_t bytes, unsigned) {
+  return driver_call<with_context>(__func__, [&] { register_host(start, bytes); });
+}
+
 cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned) {
-  return runtime_call<with_context>(__func__, [&] {
-    require_capture_mode_allows();
-    if (is_pinned(address_of(start))) refuse(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
-    machine->pinned[address_of(start)] = bytes;
-  });
+  return runtime_call<with_context>(__func__, [&] { register_host(start, bytes); });
+}
+
+CUresult cuMemHostUnregister(void* start) {
+  return driver_call(__func__, [&] { unregister_host(start); });
 }
 
 cudaError_t cudaHostUnregister(void* start) {
-  return runtime_call(__func__, [&] {
-    if (!machine->pinned.erase(address_of(start))) refuse(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
-  });
+  return runtime_call(__func__, [&] { unregister_host(start); });
 }
 
 CUresult cuMemGetAddressRange_v2(CUdeviceptr* start, size_t* bytes, CUdeviceptr address) {

@@ -1,4 +1,4 @@
-// Sharing between processes: exported descriptors, and the older IPC handles.
+// Sharing between processes: exported descriptors, fabric handles, and the older IPC handles.
 #include "model/sharing.hpp"
 
 #include "model/calls.hpp"
@@ -11,16 +11,26 @@ CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle ha
                                       CUmemAllocationHandleType type, unsigned long long flags) {
   return driver_call(__func__, [&] {
     require(!flags, "the flags must be zero");
-    if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) refuse(CUDA_ERROR_NOT_SUPPORTED);
-    *static_cast<int*>(out) = export_descriptor(*physical_of(handle));
+    if (type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
+      *static_cast<int*>(out) = export_descriptor(*physical_of(handle));
+    } else if (type == CU_MEM_HANDLE_TYPE_FABRIC && machine->settings->fabric != Fabric::absent) {
+      export_fabric(*static_cast<CUmemFabricHandle*>(out), *physical_of(handle));
+    } else {
+      refuse(CUDA_ERROR_NOT_SUPPORTED);
+    }
   });
 }
 
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shared,
                                         CUmemAllocationHandleType type) {
   return driver_call(__func__, [&] {
-    if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) refuse(CUDA_ERROR_NOT_SUPPORTED);
-    *handle = import_descriptor(int(address_of(descriptor)));
+    if (type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
+      *handle = import_descriptor(int(address_of(shared)));
+    } else if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+      *handle = import_fabric(*static_cast<CUmemFabricHandle*>(shared));
+    } else {
+      refuse(CUDA_ERROR_NOT_SUPPORTED);
+    }
   });
 }
 

@@ -129,6 +129,13 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
                       [&] { queue_callback(runtime_stream(stream), [=] { function(data); }); });
 }
 
+CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback function, void* data, unsigned) {
+  return driver_call(__func__, [&] {
+    require_not_capturing(stream_of(stream));
+    queue_callback(stream_of(stream), [=] { function(stream, CUDA_SUCCESS, data); });
+  });
+}
+
 cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t function, void* data,
                                   unsigned) {
   return runtime_call(__func__, [&] {

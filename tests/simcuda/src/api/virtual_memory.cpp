@@ -62,9 +62,7 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
   return driver_call(__func__, [&] {
     const Mapping* mapping = mapping_at(address);
     if (!mapping || mapping->kind != Mapping::Kind::mapped) refuse(CUDA_ERROR_INVALID_VALUE);
-    int index = device_at(*location).index;
-    *flags = mapping->writers >> index & 1 ? size_t{CU_MEM_ACCESS_FLAGS_PROT_READWRITE}
-                                           : mapping->readers >> index & 1;
+    *flags = rights_of(*location, *mapping);
   });
 }
 

@@ -170,7 +170,9 @@ Status nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned* count, P
 Status nvmlDeviceGetNvLinkState() { return not_supported; }
 Status nvmlDeviceGetNvLinkRemoteDeviceType() { return not_supported; }
 Status nvmlDeviceGetNvLinkRemotePciInfo_v2() { return not_supported; }
+Status nvmlDeviceGetFieldValues() { return not_supported; }
 Status nvmlDeviceGetGpuFabricInfoV() { return not_supported; }
+Status nvmlDeviceGetBAR1MemoryInfo() { return not_supported; }
 Status nvmlDeviceGetMigMode() { return not_supported; }
 Status nvmlDeviceGetUtilizationRates() { return not_supported; }
 

@@ -88,6 +88,7 @@ struct Device {
   int index = 0, board = 0;
   std::atomic<int> retained{0};
   bool retained_by_runtime = false, ever_active = false;
+  unsigned context_flags = 0;
   size_t used = 0, peak = 0, taken_by_others = 0;
   std::set<int> peers;
   std::unique_ptr<Stream> legacy_stream;
@@ -118,6 +119,8 @@ struct Mapping {
   size_t bytes;
   std::shared_ptr<Physical> physical;
   unsigned long readers = 0, writers = 0;  // a bit for each device; cuMemMap memory only
+  CUmemAccess_flags cpu_rights = CU_MEM_ACCESS_FLAGS_PROT_NONE;  // host pages only
+  unsigned long long buffer_id = 0;
   int opens = 1;
   Clock uses{};
 };
@@ -173,6 +176,7 @@ struct Machine {
   std::atomic<int> capture_count{0};
 
   size_t host_page_bytes = 0;
+  unsigned long long last_buffer_id = 0;
   int backing = -1;
   off_t backing_used = 0, backing_size = 0, exports_used = 0;
   std::map<CUdeviceptr, Mapping> mappings;

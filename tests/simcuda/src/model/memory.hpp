@@ -128,6 +128,7 @@ inline void place(CUdeviceptr start, Mapping mapping, int protection) {
            physical.offset) == MAP_FAILED) {
     refuse(CUDA_ERROR_OUT_OF_MEMORY);
   }
+  mapping.buffer_id = ++machine->last_buffer_id;
   machine->mappings.emplace(start, std::move(mapping));
 }
 
@@ -185,6 +186,16 @@ inline void free_pinned(void* start) {
   auto entry = machine->pinned.extract(address_of(start));
   require(bool(entry), "the pointer is not the start of pinned memory");
   munmap(start, entry.mapped());
+}
+
+inline void register_host(void* start, size_t bytes) {
+  require_capture_mode_allows();
+  if (is_pinned(address_of(start))) refuse(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
+  machine->pinned[address_of(start)] = bytes;
+}
+
+inline void unregister_host(void* start) {
+  if (!machine->pinned.erase(address_of(start))) refuse(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
 }
 
 }  // namespace simcuda

@@ -5,6 +5,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <set>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -15,9 +16,7 @@ constexpr int max_devices = 64;
 constexpr size_t granularity = 2 << 20;
 constexpr char device_name[] = "Simulated GPU";
 
-inline long setting(const char* name, long fallback) {
-  const char* text = getenv(name);
-  if (!text) return fallback;
+inline long whole_number(const char* name, const char* text) {
   char* end = nullptr;
   long value = strtol(text, &end, 10);
   if (end == text || *end || value < 0) {
@@ -27,20 +26,59 @@ inline long setting(const char* name, long fallback) {
   return value;
 }
 
-// Whether cuMemSetAccess and cuMemUnmap wait for the whole GPU, which is not known of real ones.
-enum class Timing { off, blocking, overlapping };
+inline long setting(const char* name, long fallback) {
+  const char* text = getenv(name);
+  return text ? whole_number(name, text) : fallback;
+}
 
-inline Timing timing_setting() {
-  const char* given = getenv("SIMCUDA_CLOCK");
+// In lower case and without spaces; empty if it is not set.
+inline std::string text_setting(const char* name) {
+  const char* given = getenv(name);
   std::string text;
   for (char letter : std::string{given ? given : ""}) {
     if (!isspace(letter)) text += char(tolower(letter));
   }
+  return text;
+}
+
+inline std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream{text};
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+// Whether cuMemSetAccess and cuMemUnmap wait for the whole GPU, which is not known of real ones.
+enum class Timing { off, blocking, overlapping };
+
+inline Timing timing_setting() {
+  std::string text = text_setting("SIMCUDA_CLOCK");
   if (text.empty() || text == "0") return Timing::off;
   if (text == "blocking") return Timing::blocking;
   if (text == "overlapping") return Timing::overlapping;
-  fprintf(stderr, "simcuda: SIMCUDA_CLOCK must be blocking or overlapping, not '%s'\n", given);
+  fprintf(stderr, "simcuda: SIMCUDA_CLOCK must be blocking or overlapping, not '%s'\n",
+          text.c_str());
   abort();
+}
+
+// Without an IMEX channel, a device advertises fabric handles and then refuses them.
+enum class Fabric { absent, present, refused };
+
+inline Fabric fabric_setting() {
+  std::string text = text_setting("SIMCUDA_FABRIC");
+  if (text.empty() || text == "0") return Fabric::absent;
+  if (text == "1") return Fabric::present;
+  if (text == "refused") return Fabric::refused;
+  fprintf(stderr, "simcuda: SIMCUDA_FABRIC must be 0, 1 or refused, not '%s'\n", text.c_str());
+  abort();
+}
+
+inline std::set<long> numbers_setting(const char* name) {
+  std::set<long> numbers;
+  for (const auto& part : split(text_setting(name), ',')) {
+    numbers.insert(whole_number(name, part.c_str()));
+  }
+  return numbers;
 }
 
 struct Settings {
@@ -51,6 +89,9 @@ struct Settings {
   bool virtual_memory = setting("SIMCUDA_VIRTUAL_MEMORY", 1);
   bool refuse_rdma = setting("SIMCUDA_REFUSE_RDMA", 0);
   bool exportable = setting("SIMCUDA_EXPORTABLE", 1);
+  Fabric fabric = fabric_setting();
+  int numa_nodes = setting("SIMCUDA_NUMA_NODES", 0);
+  std::set<long> refusing_nodes = numbers_setting("SIMCUDA_REFUSING_NODES");
   bool host_pages = setting("SIMCUDA_HOST_PAGES", 1);
   size_t host_capacity = size_t(setting("SIMCUDA_HOST_MIB", 1 << 20)) << 20;
   bool wsl = setting("SIMCUDA_WSL", 0);
@@ -66,13 +107,6 @@ inline int driver_version() { return setting("SIMCUDA_DRIVER_VERSION", CUDA_VERS
 
 inline bool has_context_events() {
   return setting("SIMCUDA_CONTEXT_EVENTS", 1) && driver_version() >= 12050;
-}
-
-inline std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts;
-  std::istringstream stream{text};
-  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
-  return parts;
 }
 
 // A "board" is a physical GPU, numbered as NVML does; CUDA_VISIBLE_DEVICES makes devices of them.

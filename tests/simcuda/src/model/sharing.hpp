@@ -9,7 +9,7 @@
 namespace simcuda {
 
 struct Export {
-  enum Kind : unsigned { memory = 0x5ec0da01, event, descriptor };
+  enum Kind : unsigned { memory = 0x5ec0da01, event, descriptor, fabric };
   Kind kind;
   pid_t process;
   int board;
@@ -17,12 +17,13 @@ struct Export {
   off_t offset = 0;
   size_t bytes = 0;
   bool on_host = false;
+  int numa_node = 0;
 };
-static_assert(sizeof(Export) <= CU_IPC_HANDLE_SIZE);
+static_assert(sizeof(Export) <= CU_IPC_HANDLE_SIZE && sizeof(Export) <= sizeof(CUmemFabricHandle));
 
 inline Export describe(Export::Kind kind, const Physical& physical, size_t bytes) {
-  return {kind,  getpid(),        physical.device->board, physical.file, physical.offset,
-          bytes, physical.on_host};
+  return {kind,  getpid(),         physical.device->board,         physical.file, physical.offset,
+          bytes, physical.on_host, physical.properties.location.id};
 }
 
 inline int reopen(const Export& source) {
@@ -64,6 +65,16 @@ inline int export_descriptor(Physical& physical) {
   return file;
 }
 
+inline CUmemGenericAllocationHandle import_page(const Export& source, int file) {
+  Device& device = source.on_host ? current_or_first() : device_on(source.board);
+  auto physical = import_physical(source, device, file);
+  physical->properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  physical->properties.location.type =
+      source.on_host ? CU_MEM_LOCATION_TYPE_HOST_NUMA : CU_MEM_LOCATION_TYPE_DEVICE;
+  physical->properties.location.id = source.on_host ? source.numa_node : device.index;
+  return add_handle(physical);
+}
+
 inline CUmemGenericAllocationHandle import_descriptor(int file) {
   require_virtual_memory();
   Export entry{};
@@ -71,18 +82,30 @@ inline CUmemGenericAllocationHandle import_descriptor(int file) {
       entry.kind != Export::descriptor) {
     refuse(CUDA_ERROR_INVALID_VALUE);
   }
-  Device& device = entry.on_host ? current_or_first() : device_on(entry.board);
-  auto physical = import_physical(entry, device, fcntl(file, F_DUPFD_CLOEXEC, 0));
-  physical->properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  physical->properties.location.type =
-      entry.on_host ? CU_MEM_LOCATION_TYPE_HOST_NUMA : CU_MEM_LOCATION_TYPE_DEVICE;
-  physical->properties.location.id = entry.on_host ? 0 : device.index;
-  return add_handle(physical);
+  return import_page(entry, fcntl(file, F_DUPFD_CLOEXEC, 0));
 }
 
 inline void write_handle(char* handle, const Export& source) {
   memset(handle, 0, CU_IPC_HANDLE_SIZE);
   memcpy(handle, &source, sizeof source);
+}
+
+// A fabric handle is plain bytes, which any process with an IMEX channel can import.
+inline void export_fabric(CUmemFabricHandle& handle, Physical& physical) {
+  require(physical.properties.requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC,
+          "the memory was not created with fabric handles");
+  write_handle(reinterpret_cast<char*>(handle.data),
+               describe(Export::fabric, physical, physical.bytes));
+  physical.exported = true;
+}
+
+inline CUmemGenericAllocationHandle import_fabric(const CUmemFabricHandle& handle) {
+  require_virtual_memory();
+  require_handle_types(CU_MEM_HANDLE_TYPE_FABRIC);
+  Export source;
+  memcpy(&source, handle.data, sizeof source);
+  if (source.kind != Export::fabric) refuse(CUDA_ERROR_INVALID_VALUE);
+  return import_page(source, reopen(source));
 }
 
 inline Export read_handle(const char* handle, Export::Kind kind) {

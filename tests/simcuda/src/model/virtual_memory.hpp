@@ -18,7 +18,12 @@ inline Device& device_at(const CUmemLocation& location) {
   return device_at(location.id);
 }
 
-// The machine has no NUMA, so its one node is numbered 0.
+inline bool names_host(const CUmemLocation& location) {
+  return location.type == CU_MEM_LOCATION_TYPE_HOST ||
+         location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+}
+
+// Checks where a page is to be created.
 inline bool is_host(const CUmemLocation& location) {
   require(location.type != CU_MEM_LOCATION_TYPE_HOST_NUMA_CURRENT, "a NUMA node must be named");
   if (location.type == CU_MEM_LOCATION_TYPE_HOST) {
@@ -26,8 +31,21 @@ inline bool is_host(const CUmemLocation& location) {
     return true;
   }
   if (location.type != CU_MEM_LOCATION_TYPE_HOST_NUMA) return false;
-  require(location.id == 0, "where there is no NUMA, the node must be 0");
+  const int nodes = machine->settings->numa_nodes;
+  require(nodes || location.id == 0, "where there is no NUMA, the node must be 0");
+  if (nodes && (location.id < 0 || location.id >= nodes)) refuse(CUDA_ERROR_INVALID_VALUE);
   return true;
+}
+
+inline void require_handle_types(unsigned wanted) {
+  const Settings& settings = *machine->settings;
+  unsigned advertised = 0;
+  if (settings.exportable) advertised |= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  if (settings.fabric != Fabric::absent) advertised |= CU_MEM_HANDLE_TYPE_FABRIC;
+  if (wanted & ~advertised) refuse(CUDA_ERROR_NOT_SUPPORTED);
+  if (wanted & CU_MEM_HANDLE_TYPE_FABRIC && settings.fabric == Fabric::refused) {
+    refuse(CUDA_ERROR_NOT_PERMITTED);
+  }
 }
 
 inline CUdeviceptr reserve(size_t bytes, size_t alignment, CUdeviceptr hint) {
@@ -74,6 +92,10 @@ inline std::shared_ptr<Physical> create_host_page(size_t bytes, const CUmemAlloc
   require(wanted.location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA || !wanted.requestedHandleTypes,
           "host memory that names no NUMA node cannot be exported");
   if (!machine->settings->host_pages) refuse(CUDA_ERROR_NOT_SUPPORTED);
+  if (wanted.location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA &&
+      machine->settings->refusing_nodes.contains(wanted.location.id)) {
+    refuse(CUDA_ERROR_INVALID_VALUE);
+  }
   return create_on_host(bytes);
 }
 
@@ -94,8 +116,7 @@ inline CUmemGenericAllocationHandle create_handle(size_t bytes, const CUmemAlloc
   require_virtual_memory();
   require(wanted.type == CU_MEM_ALLOCATION_TYPE_PINNED, "the allocation type must be pinned");
   require(bytes && bytes % granularity == 0, "the size is not a multiple of the granularity");
-  unsigned types = machine->settings->exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0;
-  if (wanted.requestedHandleTypes & ~types) refuse(CUDA_ERROR_NOT_SUPPORTED);
+  require_handle_types(wanted.requestedHandleTypes);
   auto physical = is_host(wanted.location) ? create_host_page(bytes, wanted)
                                            : create_device_page(bytes, wanted);
   physical->properties = wanted;
@@ -160,31 +181,51 @@ inline void make_resident(Physical& physical) {
   physical.overcommitted = false;
 }
 
+inline void check_grant(const CUmemAccessDesc& grant, const Physical& physical) {
+  require(grant.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ||
+              grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ ||
+              grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+          "unknown access flags");
+  if (names_host(grant.location)) {  // the node's number is ignored
+    require(grant.location.type == physical.properties.location.type,
+            "the CPU can only be given access to pages created with that type of host location");
+    return;
+  }
+  Device& device = device_at(grant.location);
+  if (physical.on_host || physical.device == &device) return;
+  if (!can_be_peers(device, *physical.device)) refuse(CUDA_ERROR_INVALID_DEVICE);
+}
+
+inline void apply_grant(const CUmemAccessDesc& grant, Mapping& mapping) {
+  if (names_host(grant.location)) {
+    mapping.cpu_rights = grant.flags;
+    return;
+  }
+  unsigned long bit = 1ul << grant.location.id;
+  bool writes = grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  mapping.readers = (mapping.readers & ~bit) | (grant.flags ? bit : 0);
+  mapping.writers = (mapping.writers & ~bit) | (writes ? bit : 0);
+}
+
+inline CUmemAccess_flags rights_of(const CUmemLocation& location, const Mapping& mapping) {
+  if (names_host(location)) return mapping.cpu_rights;
+  int index = device_at(location).index;
+  if (mapping.writers >> index & 1) return CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  if (mapping.readers >> index & 1) return CU_MEM_ACCESS_FLAGS_PROT_READ;
+  return CU_MEM_ACCESS_FLAGS_PROT_NONE;
+}
+
 inline void set_access(CUdeviceptr start, size_t bytes, std::span<const CUmemAccessDesc> grants) {
   auto range = whole_mappings(start, bytes);
   require(!grants.empty(), "no access is described");
   for (const auto& grant : grants) {
-    require(grant.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ||
-                grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ ||
-                grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-            "unknown access flags");
-    Device& device = device_at(grant.location);
-    for (auto& [address, mapping] : range) {
-      if (mapping.physical->on_host) continue;  // any device may be given the right
-      Device& owner = *mapping.physical->device;
-      if (&owner != &device && !can_be_peers(device, owner)) refuse(CUDA_ERROR_INVALID_DEVICE);
-    }
+    for (auto& [address, mapping] : range) check_grant(grant, *mapping.physical);
   }
   for (auto& [address, mapping] : range) make_resident(*mapping.physical);
   stall_if_blocking(*range.front().second.physical->device);
   spend(std::ranges::distance(range) * price::set_access);
   for (const auto& grant : grants) {
-    unsigned long bit = 1ul << grant.location.id;
-    bool writes = grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    for (auto& [address, mapping] : range) {
-      mapping.readers = (mapping.readers & ~bit) | (grant.flags ? bit : 0);
-      mapping.writers = (mapping.writers & ~bit) | (writes ? bit : 0);
-    }
+    for (auto& [address, mapping] : range) apply_grant(grant, mapping);
   }
   mprotect(pointer_to(start), bytes, PROT_READ | PROT_WRITE);
 }
