@@ -23,7 +23,8 @@ def output(*command: object, **options: Any) -> str:
 def step(command: Sequence[object], seconds: float, log: Path, **variables: str) -> Result:
     """Runs a command for at most this long. Interrupted, it may still write what it has."""
     started, timed_out = time.monotonic(), False
-    tee = subprocess.Popen(["tee", log], stdin=subprocess.PIPE)
+    logged_before = log.stat().st_size
+    tee = subprocess.Popen(["tee", "--append", log], stdin=subprocess.PIPE)
     process = subprocess.Popen(
         [str(word) for word in command],
         cwd=ROOT,
@@ -52,5 +53,5 @@ def step(command: Sequence[object], seconds: float, log: Path, **variables: str)
         "status": process.returncode,
         "timed_out": timed_out,
         "seconds": round(time.monotonic() - started, 1),
-        "output": log.read_text(errors="replace")[-20_000:],
+        "output": log.read_bytes()[logged_before:][-20_000:].decode(errors="replace"),
     }

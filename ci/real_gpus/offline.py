@@ -12,6 +12,7 @@ from pathlib import Path
 
 from real_gpus.commands import ROOT, output
 
+OVERLAY = ROOT / ".venv-gpu"
 BASE_FOLDERS = "import sys; print(*(p for p in sys.path if p.endswith('-packages')), sep='\\n')"
 
 
@@ -43,7 +44,10 @@ def missing_wheels(
             continue
         if need.marker and not need.marker.evaluate({"python_version": python, "extra": ""}):
             continue
-        if name in had and (not had[name] or need.specifier.contains(had[name], prereleases=True)):
+        if had.get(name) and need.specifier.contains(had[name], prereleases=True):
+            continue
+        # Where the version is unknown, a wheel of pure Python is small enough to take anyway.
+        if had.get(name) == "" and not (need.specifier and offered[name].stem.endswith("none-any")):
             continue
         missing[name] = offered[name]
         with zipfile.ZipFile(missing[name]) as archive:
@@ -69,13 +73,12 @@ def collect(options: argparse.Namespace) -> None:
 
 def overlay(base: str, wheels: Path | None) -> Path:
     """An environment that sees all of the base's packages, and adds to them."""
-    venv = ROOT / ".venv-gpu"
-    python = venv / "bin/python"
+    python = OVERLAY / "bin/python"
     cuda = output(base, "-c", "import torch; print(torch.version.cuda)").split(".")[0].strip()
     if cuda not in ("12", "13"):
         sys.exit(f"ci/gpu: {base} needs a CUDA 12 or 13 build of PyTorch")
     has_pip = output(base, "-c", "import importlib.util as u; print(bool(u.find_spec('pip')))")
-    output(base, "-m", "venv", "--clear", *["--without-pip"] * ("True" in has_pip), venv)
+    output(base, "-m", "venv", "--clear", *["--without-pip"] * ("True" in has_pip), OVERLAY)
     folders = output(base, "-c", BASE_FOLDERS)
     site = output(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
     # With their own .pth files, which numba-cuda and editable installs depend on.
@@ -85,5 +88,4 @@ def overlay(base: str, wheels: Path | None) -> Path:
     output(python, "-m", "pip", "install", "--quiet", *source, *requirements(cuda))
     scripts = output(base, "-c", "import sysconfig; print(sysconfig.get_path('scripts'))").strip()
     os.environ["PATH"] = f"{scripts}:{os.environ['PATH']}"
-    output(ROOT / "ci/build", env=os.environ | {"VENV": str(venv)})
     return python

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from real_gpus.commands import ROOT, Result, step
+from real_gpus.offline import OVERLAY
 
 PARTS = {
     "ordering": "the driver and the pool under held streams, and losses while pages move",
-    "prices": "which driver calls wait for a kernel, and the clock's table on this hardware",
+    "example": "the language model of ci/example, with losses equal to PyTorch's",
+    "prices": "which driver calls wait for a kernel, and what they cost at each size",
     "training": "whole models, DDP, the launchers and the collectives, over NCCL",
     "regions": "regions, pause, resume, overflow and spilling, and their example",
     "pytorch": "PyTorch's features",
@@ -57,30 +59,52 @@ class Runner:
     expression: str  # as for pytest -k
     simulated: bool
 
+    def __post_init__(self) -> None:
+        # The parts share these, since a lent machine may hand back only a few files.
+        self.log, self.outcomes = self.folder / "gpu.log", self.folder / "tests.jsonl"
+        self.log.write_text("")
+        self.outcomes.write_text("")
+
     def run(self, part: str, seconds: float) -> Result:
-        log = self.folder / f"{part}.log"
+        with self.log.open("a") as log:
+            for stream in (log, None):
+                print(f"ci/gpu: starting {part}", file=stream, flush=True)
+        if part == "build":
+            return step([ROOT / "ci/build"], seconds, self.log, VENV=str(OVERLAY))
         if part == "adaptor":
-            return step([*self.python, "-m", "rmm_ext", "build"], seconds, log)
+            return step([*self.python, "-m", "rmm_ext", "build"], seconds, self.log)
+        if part == "example":
+            return self._example(seconds)
         if part in _TESTS:
-            return self._tests(part, seconds, log)
+            return self._tests(part, seconds)
+        return self._figures(part, seconds)
+
+    def _example(self, seconds: float) -> Result:
+        command = [*self.python, "-m", "language_model", "--compare"]
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if self.simulated:
+            command += ["--backend=gloo", "--steps=24"]
+            variables |= {"SIMCUDA_DEVICES": "1", "SIMCUDA_COMPUTE": "1"}
+        return step(command, seconds, self.log, PYTHONPATH=_python_path("examples"), **variables)
+
+    def _figures(self, part: str, seconds: float) -> Result:
         figures = self.folder / f"{part}.json"
         figures.unlink(missing_ok=True)
         if part == "prices":
             lazy = {"SIMCUDA_LAZY": "1"} if self.simulated else {}
             command = [*self.python, "-m", "support.hardware_prices", figures]
             path = _python_path("tests", "tests/simcuda/python")
-            result = step(command, seconds, log, PYTHONPATH=path, **lazy)
+            result = step(command, seconds, self.log, PYTHONPATH=path, **lazy)
         else:
             command = [*self.python, "-m", "benchmarks", "--quick", "--json", figures]
-            result = step(command, seconds, log)
+            result = step(command, seconds, self.log)
         try:
             return result | {"figures": json.loads(figures.read_text())}
         except (FileNotFoundError, json.JSONDecodeError):  # it was stopped first, or meanwhile
             return result | {"figures": None}
 
-    def _tests(self, part: str, seconds: float, log: Path) -> Result:
-        outcomes = self.folder / f"{part}.jsonl"
-        outcomes.write_text("")
+    def _tests(self, part: str, seconds: float) -> Result:
+        written_before = self.outcomes.stat().st_size
         # A held stream shows nothing if the host is late, so those tests get the machine.
         workers = 0 if part == "ordering" else min(4, len(os.sched_getaffinity(0)) // 4)
         command = [*self.python, "-m", "pytest", "--quiet", "-p", "real_gpus.outcomes"]
@@ -89,10 +113,12 @@ class Runner:
         result = step(
             [*command, *files_by_part()[part]],
             seconds,
-            log,
+            self.log,
             PYTHONPATH=_python_path("ci"),
-            GPU_TEST_OUTCOMES=str(outcomes),
+            GPU_TEST_OUTCOMES=str(self.outcomes),
         )
-        result["passed"] |= bool(self.expression) and result["status"] == _NO_TESTS_CHOSEN
-        lines = outcomes.read_text().split("\n")[:-1]  # the last is empty or unfinished
+        lines = self.outcomes.read_bytes()[written_before:].split(b"\n")
+        lines.pop()  # it is empty or unfinished
+        if result["status"] == _NO_TESTS_CHOSEN:
+            result["passed"] = bool(self.expression or lines)
         return result | {"cases": [json.loads(line) for line in lines]}

@@ -5,7 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 
 from cli.programs import traces_in
@@ -77,6 +76,8 @@ def test_lightning_on_gpus_of_its_own_choice(tmp_path):
 
 @pytest.mark.gpu(compute=True)
 def test_a_notebook_through_nbclient(tmp_path):
+    import nbformat  # here, so that the other tests run on a GPU machine that lacks it
+
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
     nbformat.write(notebook, tmp_path / "train.ipynb")
     execute = "cp ../train.ipynb . && jupyter execute train.ipynb"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from collections import Counter
 from pathlib import Path
@@ -15,6 +16,12 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # NCCL needs real GPUs.
 ON_GPUS = [] if REAL_GPUS else ["--backend", "gloo"]
 ON_CPU = ["--device", "cpu"]
+# What `ip link set lo up` does. GPU machines often have no `ip`.
+_LOOPBACK_UP = """
+import fcntl, socket, struct
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+"""
 
 
 def loopback_only(command, folder, env=None, **options):
@@ -32,7 +39,8 @@ def loopback_only(command, folder, env=None, **options):
     if not REAL_GPUS:
         environment["PYTHONPATH"] = f"{os.environ['PYTHONPATH']}:{HERE / 'audit'}"
     # Not exec: the shell stays as process 1, which ignores signals and adopts orphans.
-    shell = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+    lo_up = shlex.join([sys.executable, "-I", "-S", "-c", _LOOPBACK_UP])
+    shell = ["sh", "-c", f'{lo_up} && "$@"; exit $?', "sh"]
     options = {"env": environment | (env or {}), "cwd": folder, "timeout": 540} | options
     return run([*with_the_test, *namespaces, *shell, *command], **options)
 

@@ -8,7 +8,7 @@ from support import ROOT
 
 NEEDS = {
     "rmm_cu13": ["cuda-bindings>=13.0.1", "numpy>=2", "pytest; extra == 'test'"],
-    "cuda_bindings": ["cuda-pathfinder"],
+    "cuda_bindings": ["cuda-pathfinder>=1"],
     "cuda_pathfinder": [],
     "numpy": [],
     "pytest": [],
@@ -22,6 +22,7 @@ NEEDS = {
         ("NumPy==2.5.2\r\ncuda.bindings==13.0.3\r\n", "rmm_cu13"),
         ("numpy==1.26.4\ncuda-bindings @ file:///somewhere\n", "numpy rmm_cu13"),
         ("numpy\ncuda-bindings==12.9\n", "cuda_bindings cuda_pathfinder rmm_cu13"),
+        ("numpy\ncuda-bindings==12.9\ncuda-pathfinder\n", "cuda_bindings cuda_pathfinder rmm_cu13"),
         ("rmm-cu13==26.10.0\n", ""),
     ],
 )
@@ -32,7 +33,8 @@ def test_a_wheel_is_kept_if_the_machine_lacks_it_or_has_a_wrong_version(
     from real_gpus.offline import missing_wheels
 
     for name, needs in NEEDS.items():
-        with zipfile.ZipFile(tmp_path / f"{name}-99-py3-none-any.whl", "w") as wheel:
+        tags = "py3-none-any" if name == "cuda_pathfinder" else "cp312-cp312-linux_x86_64"
+        with zipfile.ZipFile(tmp_path / f"{name}-99-{tags}.whl", "w") as wheel:
             metadata = "".join(f"Requires-Dist: {need}\n" for need in needs)
             wheel.writestr(f"{name}-99.dist-info/METADATA", metadata)
     wheels = missing_wheels(["rmm-cu13==26.10.*"], tmp_path.glob("*.whl"), freeze, "3.12")

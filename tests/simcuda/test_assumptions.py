@@ -68,6 +68,38 @@ def test_unequal_pages_in_a_row_take_one_grant_fill_and_copy(page):
     assert read(start + PAGE - 2, 2) + read(start + 3 * PAGE, 2) == b"edge"
 
 
+def test_one_unmap_takes_several_whole_pages_and_gives_their_memory_back(page):
+    """CUDA only promises that a range can be unmapped just as it was mapped."""
+    sizes = [PAGE, 32 * PAGE, 64 * PAGE, 32 * PAGE, PAGE]
+    start = reserve(sum(sizes))
+    *addresses, end = itertools.accumulate(sizes, initial=start)
+    for address, size in zip(addresses, sizes, strict=True):
+        handle = page(size)
+        ok(driver.cuMemMap(address, size, 0, handle, 0))
+        ok(driver.cuMemRelease(handle))
+    ok(grant(start, end - start, 0))
+    write(addresses[1] - 4, b"left")
+    write(addresses[4], b"right")
+    ok(driver.cuCtxSynchronize())
+    free_before, middle = ok(driver.cuMemGetInfo())[0], sum(sizes[1:4])
+    ok(driver.cuMemUnmap(addresses[1], middle))
+    mapped = [status(driver.cuMemRetainAllocationHandle(at)) == "SUCCESS" for at in addresses]
+    assert mapped == [True, False, False, False, True]
+    assert ok(driver.cuMemGetInfo())[0] - free_before > 0.9 * middle
+    ok(driver.cuMemMap(addresses[1], middle, 0, page(middle), 0))
+    assert read(addresses[1] - 4, 4) + read(addresses[4], 5) == b"leftright"
+
+
+def test_the_range_of_an_address_is_that_of_its_own_page(page):
+    """So a transport that exports this range sees only a part of a block on several pages."""
+    start = reserve(3 * PAGE)
+    ok(driver.cuMemMap(start, PAGE, 0, page(), 0))
+    ok(driver.cuMemMap(start + PAGE, 2 * PAGE, 0, page(2 * PAGE), 0))
+    ok(grant(start, 3 * PAGE, 0))
+    base, size = ok(driver.cuMemGetAddressRange(start + 2 * PAGE))
+    assert (int(base), size) == (start + PAGE, 2 * PAGE)
+
+
 def test_a_page_is_mapped_again_under_queued_work_and_outlives_its_old_address(page):
     handle, queue = page(), new_stream()
     old = filled(handle)

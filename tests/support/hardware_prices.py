@@ -1,14 +1,17 @@
 """Measures what the simulator's clock assumes: `python -m support.hardware_prices FILE.json`."""
 
+import ctypes
 import json
+import mmap
 import statistics
 import sys
 import time
 import traceback
+from collections import defaultdict
 from pathlib import Path
 
 import torch
-from cuda.bindings import driver
+from cuda.bindings import driver, runtime
 
 import simcuda
 from simcuda import environment
@@ -16,6 +19,7 @@ from support.driver import PAGE, event, new_stream, ok, pool_flags, properties, 
 from support.lagging import Hold
 
 GIB = 1 << 30
+SIZES_MIB = [2**power for power in range(1, 11)]
 
 
 def seconds_of(action, *arguments):
@@ -24,19 +28,38 @@ def seconds_of(action, *arguments):
     return time.perf_counter() - start, result
 
 
-def life_of_a_page(call, wanted):
-    """Hands each driver call to `call(name, function, *arguments)`."""
-    address = call("reserve", driver.cuMemAddressReserve, PAGE, 0, 0, 0)
-    handle = call("create", driver.cuMemCreate, PAGE, wanted, 0)
-    call("map", driver.cuMemMap, address, PAGE, 0, handle, 0)
-    call("set_access", driver.cuMemSetAccess, address, PAGE, [rights(0)], 1)
-    ok(driver.cuMemsetD8(address, 0, PAGE))  # a page that was never touched may be cheaper
+# Each of these hands its calls to `call(name, function, *arguments)`.
+
+
+def life_of_a_page(call, size, wanted):
+    address = call("reserve", driver.cuMemAddressReserve, size, 0, 0, 0)
+    handle = call("create", driver.cuMemCreate, size, wanted, 0)
+    call("map", driver.cuMemMap, address, size, 0, handle, 0)
+    call("set_access", driver.cuMemSetAccess, address, size, [rights(0)], 1)
+    ok(driver.cuMemsetD8(address, 0, size))  # a page that was never touched may be cheaper
     ok(driver.cuCtxSynchronize())
-    call("unmap", driver.cuMemUnmap, address, PAGE)
+    call("unmap", driver.cuMemUnmap, address, size)
     call("release", driver.cuMemRelease, handle)
-    call("unreserve", driver.cuMemAddressFree, address, PAGE)
-    for name, size in (("2mib", PAGE), ("1gib", GIB)):
-        call(f"free_{name}", driver.cuMemFree, call(f"malloc_{name}", driver.cuMemAlloc, size))
+    call("unreserve", driver.cuMemAddressFree, address, size)
+
+
+def life_of_an_allocation(call, size):
+    call("free", runtime.cudaFree, call("malloc", runtime.cudaMalloc, size))
+
+
+def life_of_pinned_memory(call, size):
+    call("unpin", driver.cuMemFreeHost, call("pin", driver.cuMemHostAlloc, size, 0))
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as untouched:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(untouched))
+        call("register", driver.cuMemHostRegister, address, size, 0)
+        call("unregister", driver.cuMemHostUnregister, address)
+
+
+def record_context(call, name="context_event"):
+    if ok(driver.cuDriverGetVersion()) >= 12050:
+        marker = event()
+        call(name, driver.cuCtxRecordEvent, ok(driver.cuCtxGetCurrent()), marker)
+        ok(driver.cuEventDestroy(marker))
 
 
 def waits():
@@ -44,7 +67,7 @@ def waits():
     found, queue = {}, new_stream()
 
     def call(name, function, *arguments):
-        hold = Hold(queue, seconds=0.3)
+        hold = Hold(queue, seconds=0.2)
         assert hold.is_running(), "the kernel was over before the call"
         seconds, result = seconds_of(function, *arguments)
         tries = found.setdefault(name, {"tries": 0, "waited": 0, "longest_us": 0})
@@ -56,30 +79,64 @@ def waits():
 
     wanted = properties(**pool_flags())
     for _ in range(3):
-        life_of_a_page(call, wanted)
-    return found
+        life_of_a_page(call, PAGE, wanted)
+        life_of_an_allocation(call, PAGE)
+        life_of_pinned_memory(call, PAGE)
+        record_context(call)
+    return {"waits": found}
 
 
-def driver_calls():
-    """Medians on an idle GPU, less what Python takes for a call that does next to nothing."""
-    times = {}
+class Timer:
+    """Microseconds on an idle GPU, less what Python takes for a call that does next to nothing."""
 
-    def call(name, function, *arguments):
+    def __init__(self):
+        self.times = {}
+        trivial = [seconds_of(driver.cuDriverGetVersion)[0] for _ in range(1000)]
+        self.overhead = statistics.median(trivial)
+
+    def __call__(self, name, function, *arguments):
         seconds, result = seconds_of(function, *arguments)
-        times.setdefault(name, []).append(seconds * 1e6)
+        self.times.setdefault(name, []).append(max(seconds - self.overhead, 0) * 1e6)
         return ok(result)
 
-    wanted, marker, queue, other = properties(**pool_flags()), event(), new_stream(), new_stream()
-    for _ in range(100):
-        life_of_a_page(call, wanted)
+    def summary(self, statistic):
+        return {name: statistic(each) for name, each in self.times.items()}
+
+
+def sizes():
+    """The calls on memory at each size. The longest shows stalls that the median hides."""
+    wanted, medians, longest = properties(**pool_flags()), {}, {}
+    for mib in SIZES_MIB:
+        timer = Timer()
+        for _ in range(100):
+            life_of_a_page(timer, mib << 20, wanted)
+            life_of_an_allocation(timer, mib << 20)
+        for _ in range(3):  # a GiB takes about a second
+            life_of_pinned_memory(timer, mib << 20)
+        medians[mib], longest[mib] = timer.summary(statistics.median), timer.summary(max)
+    prices = {name: price for name, price in medians[2].items() if name in simcuda.prices()}
+    for name in ("malloc", "free"):
+        prices |= {f"{name}_2mib": medians[2][name], f"{name}_1gib": medians[1024][name]}
+    return {"median_us_by_mib": medians, "longest_us_by_mib": longest, "prices": prices}
+
+
+def events():
+    timer, marker, queue, other = Timer(), event(), new_stream(), new_stream()
     for _ in range(1000):
-        call("python", driver.cuDriverGetVersion)
-        call("event_record", driver.cuEventRecord, marker, queue)
-        call("event_wait", driver.cuStreamWaitEvent, other, marker, 0)
+        timer("event_record", driver.cuEventRecord, marker, queue)
+        timer("event_wait", driver.cuStreamWaitEvent, other, marker, 0)
         ok(driver.cuCtxSynchronize())
-        call("event_query", driver.cuEventQuery, marker)
-    python = statistics.median(times.pop("python"))
-    return {name: max(statistics.median(each) - python, 0) for name, each in times.items()}
+        timer("event_query", driver.cuEventQuery, marker)
+        record_context(timer)
+    # A context's event covers every stream, and PyTorch makes its streams by the dozen.
+    streams = [new_stream() for _ in range(128)]
+    for _ in range(100):
+        for stream in streams:
+            ok(driver.cuEventRecord(marker, stream))
+        record_context(timer, "context_event_128_streams")
+    for stream in streams:
+        ok(driver.cuStreamDestroy(stream))
+    return {"prices": timer.summary(statistics.median)}
 
 
 def mean_seconds(action, count=20, *, until_done=True):
@@ -104,11 +161,12 @@ def launches():
     with torch.cuda.graph(graph):
         for _ in range(500):
             one.add_(1)
-    return {
+    found = {
         "launch": launch * 1e6,
         "dispatch": max(whole_op - launch, 0) * 1e6,
         "least_kernel": mean_seconds(graph.replay) / 500 * 1e6,
     }
+    return {"prices": found}
 
 
 def bandwidths():
@@ -122,7 +180,7 @@ def bandwidths():
     found["host_link"] = rate(torch.empty(size, dtype=torch.uint8, pin_memory=True))
     if torch.cuda.device_count() > 1:
         found["peer_link"] = rate(torch.empty_like(source, device="cuda:1"))
-    return found
+    return {"prices": found}
 
 
 def products():
@@ -141,7 +199,7 @@ def products():
         found["float8"] = rate(
             lambda: torch._scaled_mm(small, small.t(), one, one, out_dtype=torch.bfloat16)
         )
-    return found
+    return {"prices": found}
 
 
 def report(results):
@@ -152,20 +210,27 @@ def report(results):
     if results["waits"]:
         blocks = any(results["waits"][name]["waited"] for name in ("map", "set_access", "unmap"))
         print(f"That is nearest to SIMCUDA_CLOCK={'blocking' if blocks else 'overlapping'}.")
-    print(f"\n{'Price':16}{'modelled':>10}{'measured':>14}")
+    if medians := results["median_us_by_mib"]:
+        print(f"\n{'Median us, at MiB':18}", *(f"{mib:8}" for mib in medians))
+        for name in medians[2]:
+            print(f"  {name:16}", *(f"{found[name]:8.1f}" for found in medians.values()))
+    print(f"\n{'Price':28}{'modelled':>10}{'measured':>14}")
     for name, price in simcuda.prices().items():
         measured = f"{results['prices'][name]:.2f}" if name in results["prices"] else "not measured"
-        print(f"  {name:14}{price.value:10g}{measured:>14}  {price.unit}")
+        print(f"  {name:26}{price.value:10g}{measured:>14}  {price.unit}")
+    for name in sorted(results["prices"].keys() - simcuda.prices().keys()):
+        print(f"  {name:26}{'none':>10}{results['prices'][name]:14.2f}  us")
     if results["simulated"]:
         print("These are SIMULATED GPUs: the measured figures are the simulator's own speed.")
 
 
 def main(path):
     select(0)
-    results = {"simulated": environment.active(), "waits": {}, "prices": {}, "failed": []}
-    for measure in (waits, driver_calls, launches, bandwidths, products):
+    results = defaultdict(dict, simulated=environment.active(), failed=[])
+    for measure in (waits, sizes, events, launches, bandwidths, products):
         try:
-            results["waits" if measure is waits else "prices"].update(measure())
+            for section, found in measure().items():
+                results[section].update(found)
         except Exception:  # the others are still worth having
             traceback.print_exc()
             results["failed"].append(measure.__name__)
