@@ -12,12 +12,14 @@ from pathlib import Path
 import rich.console
 import rich.progress
 
-from benchmarks import catalogue, failures, machine, outside, page, plots, tables
-from benchmarks.building import ROOT
-from benchmarks.isolation import MeasurementError, Servers
-from benchmarks.store import Store
+from benchmarks import failures, machine
+from benchmarks.machine import ROOT
+from benchmarks.measure.isolation import MeasurementError, Servers
+from benchmarks.measure.store import Store
+from benchmarks.report import page, plots, tables
+from benchmarks.report.table import Results
 from benchmarks.suite import PARTS, Job, Suite
-from benchmarks.table import Results
+from benchmarks.workloads import catalogue, outside
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.isolation import MeasurementError
+from benchmarks.measure.isolation import MeasurementError
+from benchmarks.report.table import OURS, Results
 from benchmarks.suite import Job
-from benchmarks.table import OURS, Results
 
 
 def surviving(jobs: list[Job], results: Results) -> list[Job]:

@@ -4,10 +4,10 @@ import ctypes
 import functools
 import os
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
-from benchmarks.building import ROOT
-
+ROOT = Path(__file__).resolve().parents[1]
 PAGE = 2 << 20  # the driver hands out memory in these
 CLOCKS = ("overlapping", "blocking")
 _MOST_WORKERS = 4  # each has up to three processes that hold torch

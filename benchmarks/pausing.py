@@ -11,11 +11,14 @@ import rmm
 import torch
 
 import rmm_ext
-from benchmarks import allocators, catalogue, handle_each, machine, models, page, workloads
+from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
-from benchmarks.handle_each import Cost, cost_of
-from benchmarks.isolation import Servers
-from benchmarks.table import Table
+from benchmarks.measure import handle_each
+from benchmarks.measure.handle_each import Cost, cost_of
+from benchmarks.measure.isolation import Servers
+from benchmarks.report import page
+from benchmarks.report.table import Table
+from benchmarks.workloads import catalogue, models, real_jobs
 
 GIB = 1 << 30
 CYCLES, TURNS = 3, 3  # and so many steps follow each resume
@@ -50,7 +53,7 @@ class Run(NamedTuple):
 def _steps(job: str) -> Iterator[None]:
     if job in _WORKLOADS:
         endless = dataclasses.replace(_WORKLOADS[job], steps=sys.maxsize)
-        yield from workloads.start(endless, lambda size: rmm.DeviceBuffer(size=size))
+        yield from real_jobs.start(endless, lambda size: rmm.DeviceBuffer(size=size))
     _kept = (
         models.language_model("7b", torch.bfloat16)
         if job == _WEIGHTS

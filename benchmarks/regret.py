@@ -10,13 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import caps, machine, page
+from benchmarks import machine
 from benchmarks.allocators import DEFAULT, EXPANDABLE, OURS, Allocator
-from benchmarks.catalogue import SETTLING_STEPS
-from benchmarks.isolation import MeasurementError, Servers
-from benchmarks.programs import Program
-from benchmarks.summary import HELD_TARGET, MODELLED_TIME_TARGET, Versus
-from benchmarks.table import Table, figures
+from benchmarks.measure import caps
+from benchmarks.measure.isolation import MeasurementError, Servers
+from benchmarks.report import page
+from benchmarks.report.summary import HELD_TARGET, MODELLED_TIME_TARGET, Versus
+from benchmarks.report.table import Table, figures
+from benchmarks.workloads.catalogue import SETTLING_STEPS
+from benchmarks.workloads.programs import Program
 
 _PEERS = (DEFAULT, EXPANDABLE)
 
@@ -43,12 +45,12 @@ def _smallest_caps(servers: Servers, path: Path, live: int) -> Versus:
     """A peer's is sought only below ours, so a program that we win costs few tries."""
 
     def search(allocator: Allocator, ladder: list[int], guess: int | None) -> float:
-        attempt = partial(servers.attempt, allocator, "memory.under_cap", path)
+        attempt = partial(servers.attempt, allocator, "measure.memory.under_cap", path)
         found = caps.smallest(ladder, attempt, guess)
         return found["cap_bytes"] if found else math.inf
 
     ladder = caps.ladder(live)
-    ours = search(OURS, ladder, servers.call(OURS, "dry.smallest_cap", path, ladder))
+    ours = search(OURS, ladder, servers.call(OURS, "measure.dry.smallest_cap", path, ladder))
     lower = [cap for cap in ladder if cap < ours]
     return Versus(ours, min(search(peer, lower, max(lower, default=None)) for peer in _PEERS))
 
@@ -60,7 +62,7 @@ def compare(servers: Servers, folder: Path, program: Program) -> Outcome:
     cap = math.ceil(program.room * live / machine.PAGE) * machine.PAGE if program.room else None
     runs: dict[str, Any] = {
         clock: {
-            a.name: servers.attempt(a, "modelled.measure", path, clock, cap, SETTLING_STEPS)
+            a.name: servers.attempt(a, "measure.modelled.measure", path, clock, cap, SETTLING_STEPS)
             for a in (*_PEERS, OURS)
         }
         for clock in machine.CLOCKS

@@ -20,10 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import allocators, host_time, machine, native
+from benchmarks import allocators, machine
 from benchmarks.allocators import DEFAULT, OURS, Allocator
-from benchmarks.catalogue import WARM_UP_STEPS, Workload, workloads
-from benchmarks.isolation import Servers
+from benchmarks.measure import host_time, native
+from benchmarks.measure.isolation import Servers
+from benchmarks.workloads.catalogue import WARM_UP_STEPS, Workload, workloads
 
 MODES = ("off", "sampled", "all")
 CASES = [(DEFAULT, None), *((OURS, mode) for mode in MODES)]
@@ -55,7 +56,7 @@ def step_seconds(allocator: Allocator, workload: Workload, mode: str) -> list[li
 
     import rmm
 
-    from benchmarks.workloads import start
+    from benchmarks.workloads.real_jobs import start
 
     allocators.install(allocator)
     steps = start(replace(workload, steps=sys.maxsize), lambda size: rmm.DeviceBuffer(size=size))
@@ -166,7 +167,7 @@ def _report_pair(what: str, theirs: float, *ours: float) -> bool:
 def _report_replay(servers: Servers, workload: Workload) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "sequence.npy")
-        servers.call(DEFAULT, "recording.record", workload, path)
+        servers.call(DEFAULT, "measure.recording.record", workload, path)
         runs = [
             [servers.call(a, "stacks.replayed_nanoseconds", m, path) for a, m in CASES]
             for _ in range(5)

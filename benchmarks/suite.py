@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import allocators, caps, machine, outside
+from benchmarks import allocators, machine
 from benchmarks.allocators import DEFAULT, OURS, Allocator
-from benchmarks.catalogue import WARM_UP_STEPS, Workload
-from benchmarks.isolation import Servers
-from benchmarks.sequence import Action, Sequence
-from benchmarks.store import Store
-from benchmarks.table import best_peer, figures
+from benchmarks.measure import caps
+from benchmarks.measure.isolation import Servers
+from benchmarks.measure.store import Store
+from benchmarks.report.table import best_peer, figures
+from benchmarks.workloads import outside
+from benchmarks.workloads.catalogue import WARM_UP_STEPS, Workload
+from benchmarks.workloads.sequence import Action, Sequence
 
 PARTS = ("memory", "caps", "modelled", "host", "steps")
 LIVE_BLOCKS = (1000, 1_000_000)
@@ -97,14 +99,14 @@ class Suite:
         return part
 
     def _describe(self) -> None:
-        self.results["machine"] = self.servers.call(OURS, "describing.describe")
+        self.results["machine"] = self.servers.call(OURS, "measure.describing.describe")
 
     def _record(self, workload: Workload) -> None:
         if not (path := self._path(workload)).exists():
             if workload.file:
                 outside.read(workload.file).as_steps(workload.steps).save(path)
             else:
-                self.servers.call(DEFAULT, "recording.record", workload, path)
+                self.servers.call(DEFAULT, "measure.recording.record", workload, path)
         sequence = Sequence.load(path)
         live = sequence.peak_live_bytes_by_step()
         self._entry(workload).update(
@@ -134,7 +136,7 @@ class Suite:
         for part in ("memory", "lagging") if machine.simulated() else ("memory",):
             lagging = part == "lagging"
             if result := self._replay(
-                workload, allocator, "memory.measure", lagging, kind.card_gib
+                workload, allocator, "measure.memory.measure", lagging, kind.card_gib
             ):
                 calls = result.pop("calls_by_step")
                 result["calls"] = calls[-1]
@@ -144,10 +146,14 @@ class Suite:
     def _smallest_cap(self, workload: Workload, allocator: Allocator) -> None:
         entry, found = self._entry(workload), self._part(workload, "caps")
         ladder = caps.ladder(entry["peak_live_bytes"])
-        attempt = functools.cache(partial(self._replay, workload, allocator, "memory.under_cap"))
+        attempt = functools.cache(
+            partial(self._replay, workload, allocator, "measure.memory.under_cap")
+        )
         guess: Any = None
         if allocator == OURS:
-            guess = self.servers.call(OURS, "dry.smallest_cap", self._path(workload), ladder)
+            guess = self.servers.call(
+                OURS, "measure.dry.smallest_cap", self._path(workload), ladder
+            )
             # The verdict must not depend on which caps the search happens to try.
             to_beat = best_peer(figures(entry, "caps", "cap_bytes"))
             if to_beat in ladder:
@@ -165,7 +171,7 @@ class Suite:
     ) -> Any:
         card_gib = None if cap else workload.kind.card_gib
         arguments = clock, cap, workload.kind.warm_up, card_gib
-        return self._replay(workload, allocator, "modelled.measure", *arguments)
+        return self._replay(workload, allocator, "measure.modelled.measure", *arguments)
 
     def _modelled(self, workload: Workload, allocator: Allocator) -> None:
         for clock in machine.CLOCKS:
@@ -196,7 +202,7 @@ class Suite:
         return {allocator: np.median(times, axis=0).tolist() for allocator, times in runs.items()}
 
     def _pair_times(self, workload: Workload, other_live_blocks: int = 0) -> dict[str, Any]:
-        runs = self._repeated("host_time.replayed", self._path(workload), other_live_blocks)
+        runs = self._repeated("measure.host_time.replayed", self._path(workload), other_live_blocks)
         return {allocator: summarise_pairs(pairs) for allocator, pairs in runs.items()}
 
     def _replayed(self, workload: Workload) -> None:
@@ -205,7 +211,7 @@ class Suite:
 
     def _plain(self) -> None:
         self.results["plain"] = {
-            str(size): self._medians("host_time.plain", size)
+            str(size): self._medians("measure.host_time.plain", size)
             for size in (512, 64 << 10, 4 << 20, 256 << 20)
         }
 
@@ -214,25 +220,25 @@ class Suite:
         self.results["many_blocks"] = {
             "workload": workload.name,
             "replayed": [self._pair_times(workload, count) for count in LIVE_BLOCKS],
-            "churn": [self._medians("host_time.churn", count) for count in LIVE_BLOCKS],
+            "churn": [self._medians("measure.host_time.churn", count) for count in LIVE_BLOCKS],
         }
 
     def _threads(self) -> None:
         most = min(self.results["machine"]["devices"], self.results["machine"]["cores"])
         self.results["threads"] = {
-            str(count): self._medians("host_time.threaded", count)
-            | {"registry": self.servers.call(OURS, "host_time.registry", count)}
+            str(count): self._medians("measure.host_time.threaded", count)
+            | {"registry": self.servers.call(OURS, "measure.host_time.registry", count)}
             for count in sorted({1, most})
         }
 
     def _steps(self, workload: Workload, allocator: Allocator) -> None:
         seconds = None
         if allocator.is_whole or self._entry(workload)["only_blocks"]:
-            seconds = self.servers.attempt(allocator, "steps.step_seconds", workload)
+            seconds = self.servers.attempt(allocator, "measure.steps.step_seconds", workload)
         self._part(workload, "step_seconds")[allocator.name] = seconds
 
     def _page_move(self) -> None:
-        self.results["page_move"] = self.servers.call(OURS, "steps.page_move")
+        self.results["page_move"] = self.servers.call(OURS, "measure.steps.page_move")
 
 
 def summarise_pairs(runs: list[tuple[Any, Any]]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from benchmarks import allocators, command, machine, regret
-from benchmarks.isolation import MeasurementError, Servers
-from benchmarks.programs import Program
-from benchmarks.sequence import EVENT, Action, Sequence
+from benchmarks.measure.isolation import MeasurementError, Servers
+from benchmarks.workloads.programs import Program
+from benchmarks.workloads.sequence import EVENT, Action, Sequence
 from support import ROOT, no_driver, run_python
 
 MIB = 1 << 20
@@ -24,7 +24,7 @@ def test_without_a_gpu_it_says_so_and_measures_on_simulated_ones(tmp_path):
     run = run_python("-m", "benchmarks", *options, env=no_driver(), cwd=ROOT, timeout=800)
     assert "Running on simulated GPUs" in run.stderr
     assert "Measured on simulated GPUs" in run.stdout
-    assert (tmp_path / "memory.png").exists()
+    assert (tmp_path / "measure.memory.png").exists()
 
     results = json.loads((tmp_path / "results.json").read_text())
     small = results["workloads"]["small-tiny"]
@@ -54,18 +54,20 @@ def test_measurements_of_a_sequence_whose_answers_are_known(tmp_path):
     Sequence(np.array(rows, dtype=EVENT)).save(path)
 
     with Servers() as servers:
-        default = servers.call(allocators.DEFAULT, "memory.measure", path, False)
+        default = servers.call(allocators.DEFAULT, "measure.memory.measure", path, False)
         assert default["peak_held_bytes"] == sum(range(20, 161, 20)) * MIB
         assert default["calls_by_step"] == list(range(1, 9))
 
-        pressed = servers.call(allocators.DEFAULT, "memory.under_cap", path, 160 * MIB)
+        pressed = servers.call(allocators.DEFAULT, "measure.memory.under_cap", path, 160 * MIB)
         assert pressed["host_waits"] >= 7  # it frees each segment but the last
         for allocator in (allocators.DEFAULT, allocators.RMM_POOL, allocators.OURS):
-            assert servers.call(allocator, "memory.under_cap", path, 160 * MIB)["calls"] > 0
+            assert servers.call(allocator, "measure.memory.under_cap", path, 160 * MIB)["calls"] > 0
             with pytest.raises(MemoryError):
-                servers.call(allocator, "memory.under_cap", path, 158 * MIB)
+                servers.call(allocator, "measure.memory.under_cap", path, 158 * MIB)
 
-        step = servers.call(allocators.DEFAULT, "modelled.measure", path, "blocking", 160 * MIB)
+        step = servers.call(
+            allocators.DEFAULT, "measure.modelled.measure", path, "blocking", 160 * MIB
+        )
         # A cudaMalloc that is refused, a cudaFree, which waits, and the cudaMalloc again.
         assert (step["calls"], step["host_waits"], step["stream_waits"]) == (3, 1, 0)
 
@@ -83,16 +85,20 @@ def test_measurements_of_a_sequence_whose_answers_are_known(tmp_path):
         live = program.sequence().live_bytes().max()
         assert live <= outcome[regret.CAP].ours <= outcome[regret.HELD].ours < 4 * live
 
-        times, called_driver = servers.call(allocators.DEFAULT, "host_time.replayed", path, 10)
+        times, called_driver = servers.call(
+            allocators.DEFAULT, "measure.host_time.replayed", path, 10
+        )
         assert list(called_driver) == [True, True]
         assert (times > 0).all()
-        assert servers.call(allocators.OURS, "host_time.plain", 512) > 0
-        assert servers.call(allocators.OURS, "host_time.churn", 100) > 0
-        assert servers.call(allocators.OURS, "host_time.threaded", 2) > 0
-        assert servers.call(allocators.OURS, "host_time.registry", 2) > 0
+        assert servers.call(allocators.OURS, "measure.host_time.plain", 512) > 0
+        assert servers.call(allocators.OURS, "measure.host_time.churn", 100) > 0
+        assert servers.call(allocators.OURS, "measure.host_time.threaded", 2) > 0
+        assert servers.call(allocators.OURS, "measure.host_time.registry", 2) > 0
 
         with pytest.raises(MeasurementError, match="FileNotFoundError"):
-            servers.call(allocators.DEFAULT, "memory.measure", tmp_path / "absent.npy", False)
+            servers.call(
+                allocators.DEFAULT, "measure.memory.measure", tmp_path / "absent.npy", False
+            )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 import rmm_ext
-from benchmarks import catalogue, workloads
+from benchmarks.workloads import catalogue, real_jobs
 
 
 @pytest.mark.simulated
@@ -11,7 +11,7 @@ from benchmarks import catalogue, workloads
 def test_a_large_cache_rolls_through_the_pool_with_no_page_moved(seed):
     rmm_ext.setup()
     (serving,) = (w for w in catalogue.workloads(seed) if w.kind.name == "serving")
-    steps = workloads.start(serving, device_buffer=None)
+    steps = real_jobs.start(serving, device_buffer=None)
     next(steps)
     after_prompts = rmm_ext.stats().page_moves
     for _ in range(30):

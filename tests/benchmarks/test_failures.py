@@ -3,7 +3,7 @@
 import json
 
 from benchmarks import command, machine
-from benchmarks.isolation import MeasurementError, Servers
+from benchmarks.measure.isolation import MeasurementError, Servers
 
 
 def test_the_run_goes_on_past_a_failing_peer_and_a_failing_model(monkeypatch, tmp_path, capsys):
@@ -15,7 +15,7 @@ def test_the_run_goes_on_past_a_failing_peer_and_a_failing_model(monkeypatch, tm
         suite.results["workloads"][workload.name] = targets | live
 
     def call(servers, allocator, name, *arguments):
-        if name == "describing.describe":
+        if name == "measure.describing.describe":
             versions = dict.fromkeys(["torch", "rmm", "transformers", "cores", "processor"], 1)
             return versions | {"simulated": True}
         if allocator.name == "expandable":

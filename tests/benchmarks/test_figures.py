@@ -5,10 +5,12 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks import caps, catalogue, page, plots, suite, summary, tables
-from benchmarks.building import ROOT
-from benchmarks.machine import PAGE
-from benchmarks.sequence import EVENT, Action, Sequence
+from benchmarks import suite
+from benchmarks.machine import PAGE, ROOT
+from benchmarks.measure import caps
+from benchmarks.report import page, plots, summary, tables
+from benchmarks.workloads import catalogue
+from benchmarks.workloads.sequence import EVENT, Action, Sequence
 
 LIVE = 1000 << 20
 

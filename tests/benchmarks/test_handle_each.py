@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import simcuda
-from benchmarks import handle_each
+from benchmarks.measure import handle_each
 
 GIB = 1 << 30
 

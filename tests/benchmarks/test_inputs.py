@@ -5,9 +5,11 @@ import gzip
 
 import pytest
 
-from benchmarks import catalogue, outside, regret, store
-from benchmarks.programs import STEPS, Program
-from benchmarks.summary import Versus
+from benchmarks import regret
+from benchmarks.measure import store
+from benchmarks.report.summary import Versus
+from benchmarks.workloads import catalogue, outside
+from benchmarks.workloads.programs import STEPS, Program
 
 HEADING = "op,id,bytes,stream\n"
 ROWS = "alloc,1,100,0\nalloc,2,10,7\nfree,1,100,0\nalloc,3,1,0\nfree,3,1,0\n"
@@ -59,7 +61,7 @@ def test_what_is_kept_is_reused_until_its_inputs_or_its_code_change(tmp_path, mo
 
     assert [ask("held"), ask("cap"), ask("held")] == [0, 1, 0]
     assert kept.sequence(dataclasses.replace(workload, seed=1)) != kept.sequence(workload)
-    for module, expected in (("plots", 0), ("modelled", 2), ("workloads", 3)):
+    for module, expected in (("plots", 0), ("modelled", 2), ("real_jobs", 3)):
         (tmp_path / "benchmarks" / f"{module}.py").write_text("changed")
         store._code_digest.cache_clear()
         assert ask("held") == expected

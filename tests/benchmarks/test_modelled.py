@@ -7,8 +7,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import simcuda
-from benchmarks import allocators, machine, memory, modelled, published, recording
-from benchmarks.sequence import Action, Sequence
+from benchmarks import allocators, machine, published
+from benchmarks.measure import memory, modelled, recording
+from benchmarks.workloads.sequence import Action, Sequence
 from support import ROOT
 from support.forking import in_fork
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks import machine
-from benchmarks.sequence import EVENT, Action, Sequence
+from benchmarks.workloads.sequence import EVENT, Action, Sequence
 
 
 class Writer:

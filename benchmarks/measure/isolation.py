@@ -14,8 +14,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks import native
 from benchmarks.allocators import Allocator
+from benchmarks.measure import native
 
 
 class MeasurementError(RuntimeError):
@@ -65,7 +65,7 @@ def _serve(connection: Connection, torch_settings: str) -> None:
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
             name, arguments = connection.recv()
-            module, _, function = name.partition(".")
+            module, _, function = name.rpartition(".")
             try:
                 _preload()
                 loaded = getattr(importlib.import_module(f"benchmarks.{module}"), function)
@@ -84,11 +84,11 @@ class Servers(contextlib.ExitStack):
         self._connections: dict[tuple[str, bool, int], Connection] = {}
 
     def call(self, allocator: Allocator, name: str, *arguments: Any) -> Any:
-        """`benchmarks.<name>(allocator, *arguments)`, with `name` as in "memory.measure"."""
+        """`benchmarks.<name>(allocator, *arguments)`, for a name like "pausing.peer"."""
         # Forks are slower once the model libraries are loaded, so those get their own server.
         key = (
             allocator.torch_settings,
-            name.startswith(("recording.", "steps.")),
+            name.startswith(("measure.recording.", "measure.steps.")),
             threading.get_ident(),
         )
         if key not in self._connections:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import allocators, machine, memory, native
+from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
-from benchmarks.catalogue import WARM_UP_STEPS
-from benchmarks.replaying import replay
-from benchmarks.sequence import Action, Sequence
+from benchmarks.measure import memory, native
+from benchmarks.measure.replaying import replay
+from benchmarks.workloads.catalogue import WARM_UP_STEPS
+from benchmarks.workloads.sequence import Action, Sequence
 
 _STREAM_WAITS = ("cudaStreamWaitEvent", "cuStreamWaitEvent", "cuCtxWaitEvent")
 _AWAITS = (Action.AWAIT_RECORD, Action.AWAIT_STREAM, Action.AWAIT_DEVICE)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import allocators, building, machine, native
+from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
-from benchmarks.catalogue import WARM_UP_STEPS
-from benchmarks.sequence import Sequence
+from benchmarks.measure import building, native
+from benchmarks.workloads.catalogue import WARM_UP_STEPS
+from benchmarks.workloads.sequence import Sequence
 
 PAIRS = 200_000
 

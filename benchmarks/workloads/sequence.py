@@ -33,7 +33,7 @@ _FREES = (Action.FREE, Action.FREE_BUFFER)
 _WAITS = (Action.WAIT_FOR_RECORD, Action.AWAIT_RECORD)
 
 
-# The layout of `Event` in cpp/sequence.hpp. A free repeats its block's bytes and stream.
+# The layout of `Event` in measure/cpp/sequence.hpp. A free repeats its block's bytes and stream.
 EVENT = np.dtype([("action", "i2"), ("stream", "i2"), ("block", "i4"), ("bytes", "i8")])
 
 

@@ -8,9 +8,10 @@ import rmm
 import torch
 
 import rmm_ext
-from benchmarks import allocators, workloads
+from benchmarks import allocators
 from benchmarks.allocators import Allocator
-from benchmarks.catalogue import WARM_UP_STEPS, Workload
+from benchmarks.workloads import real_jobs
+from benchmarks.workloads.catalogue import WARM_UP_STEPS, Workload
 
 _BLOCK = 128 << 20
 _KERNEL_CYCLES = 500_000_000  # about a third of a second
@@ -19,7 +20,7 @@ _KERNEL_CYCLES = 500_000_000  # about a third of a second
 def step_seconds(allocator: Allocator, workload: Workload) -> float:
     """The mean after warm-up. The host may run ahead of the GPU from one step into the next."""
     allocators.install(allocator)
-    steps = workloads.start(workload, lambda size: rmm.DeviceBuffer(size=size))
+    steps = real_jobs.start(workload, lambda size: rmm.DeviceBuffer(size=size))
     for _ in range(WARM_UP_STEPS):
         next(steps)
     torch.cuda.synchronize()

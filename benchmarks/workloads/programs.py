@@ -4,9 +4,9 @@ import math
 import random
 from dataclasses import dataclass
 
-from benchmarks.catalogue import SETTLING_STEPS
-from benchmarks.sequence import Sequence
-from benchmarks.writing import Writer
+from benchmarks.workloads.catalogue import SETTLING_STEPS
+from benchmarks.workloads.sequence import Sequence
+from benchmarks.workloads.writing import Writer
 
 STEPS = SETTLING_STEPS + 4
 _SIZE_RANGES = ((9, 22), (12, 26), (16, 28), (20, 27), (21, 24), (24, 29))  # powers of two

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import allocators, machine, native
+from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
-from benchmarks.replaying import replay
-from benchmarks.sequence import Action, Sequence
+from benchmarks.measure import native
+from benchmarks.measure.replaying import replay
+from benchmarks.workloads.sequence import Action, Sequence
 
 
 def _replay(sequence: Sequence, least_free: ctypes.c_size_t | None) -> Iterator[None]:

@@ -9,8 +9,8 @@ import numpy as np
 import rmm
 import torch
 
-from benchmarks import native
-from benchmarks.sequence import Action, Sequence
+from benchmarks.measure import native
+from benchmarks.workloads.sequence import Action, Sequence
 
 _IN_PYTHON = (
     Action.END_STEP,

@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from benchmarks.machine import ROOT
+
 _SIMULATOR = ROOT / "tests" / "simcuda" / "src" / "simcuda.h"
 
 
@@ -27,7 +28,7 @@ def _cuda_headers() -> list[Path]:
 
 
 def _compile(name: str, headers: list[Path], libraries: list[Path], *flags: str) -> Path:
-    source = ROOT / "benchmarks" / "cpp" / f"{name}.cpp"
+    source = Path(__file__).parent / "cpp" / f"{name}.cpp"
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-shared", "-fPIC", *flags]
     command += [f"-isystem{folder}" for folder in [*headers, *_cuda_headers()]]
     command += [str(source), *map(str, libraries)]

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import allocators
-from benchmarks.table import DEFAULT, OURS, Results, figures, replays, with_part
-from benchmarks.tables import HOST_TIME_TARGET
+from benchmarks.report.table import DEFAULT, OURS, Results, figures, replays, with_part
+from benchmarks.report.tables import HOST_TIME_TARGET
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = dict(

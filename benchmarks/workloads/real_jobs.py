@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import graphs, models, parallel
-from benchmarks.catalogue import Workload
+from benchmarks.workloads import graphs, models, parallel
+from benchmarks.workloads.catalogue import Workload
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import building
+from benchmarks.measure import building
 
 _OUT_OF_MEMORY = 1
 

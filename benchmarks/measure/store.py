@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.building import ROOT
-from benchmarks.catalogue import Workload
+from benchmarks.machine import ROOT
+from benchmarks.workloads.catalogue import Workload
 
 _SIMULATOR = ("tests/simcuda/src/**/*.*", "tests/simcuda/python/simcuda/*.py")
-_RECORDING = ("graphs", "models", "outside", "parallel", "recording", "workloads", "writing")
+_RECORDING = ("graphs", "models", "outside", "parallel", "real_jobs", "recording", "writing")
 _REPLAYING = ("allocators", "isolation", "memory", "modelled", "replaying")
 _BOTH = ("machine", "native", "sequence")
 
@@ -25,7 +25,11 @@ def _digest(*parts: object) -> str:
 
 @functools.cache
 def _code_digest(modules: tuple[str, ...]) -> str:
-    patterns = [*_SIMULATOR, "benchmarks/cpp/*", *(f"benchmarks/{name}.py" for name in modules)]
+    patterns = [
+        *_SIMULATOR,
+        "benchmarks/measure/cpp/*",
+        *(f"benchmarks/**/{name}.py" for name in modules),
+    ]
     texts = [path.read_bytes() for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     versions = sorted(
         (package.name, package.version)

@@ -2,9 +2,9 @@
 
 import re
 
-from benchmarks import summary, tables
-from benchmarks.building import ROOT
-from benchmarks.table import Results
+from benchmarks.machine import ROOT
+from benchmarks.report import summary, tables
+from benchmarks.report.table import Results
 
 MANUAL, README = ROOT / "docs" / "benchmarks.md", ROOT / "README.md"
 _SLOT = re.compile(r"<!-- (?!end )([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)

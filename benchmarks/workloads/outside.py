@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.catalogue import RECORDED, Workload
-from benchmarks.sequence import Sequence
-from benchmarks.writing import Writer
+from benchmarks.workloads.catalogue import RECORDED, Workload
+from benchmarks.workloads.sequence import Sequence
+from benchmarks.workloads.writing import Writer
 
 _HEADING = ["op", "id", "bytes", "stream"]
 _MOST_CHARACTERS = 16 << 20

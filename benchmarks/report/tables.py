@@ -3,8 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks import allocators, machine, summary
-from benchmarks.table import DEFAULT, OURS, Results, Table, best_peer, figures, peak_held, with_part
+from benchmarks import allocators, machine
+from benchmarks.report import summary
+from benchmarks.report.table import (
+    DEFAULT,
+    OURS,
+    Results,
+    Table,
+    best_peer,
+    figures,
+    peak_held,
+    with_part,
+)
 
 HOST_TIME_TARGET = 0.35  # of the default allocator's
 MANY_BLOCKS_TARGET = 2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.table import OURS, Results, Table, best_peer, figures, peak_held
+from benchmarks.report.table import OURS, Results, Table, best_peer, figures, peak_held
 
 HELD_TARGET = 1.005  # of the best peer's
 MODELLED_TIME_TARGET = 1.002  # of the fastest peer's

@@ -16,10 +16,12 @@ import numpy as np
 import rmm
 import torch
 
-from benchmarks import allocators, machine, native, workloads
+from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
-from benchmarks.catalogue import Workload
-from benchmarks.sequence import EVENT, Action, Sequence
+from benchmarks.measure import native
+from benchmarks.workloads import real_jobs
+from benchmarks.workloads.catalogue import Workload
+from benchmarks.workloads.sequence import EVENT, Action, Sequence
 
 
 class _Buffer:
@@ -105,7 +107,7 @@ def record(allocator: Allocator, workload: Workload, path: Path) -> None:
     period = workload.kind.period
     # The first step builds the model, and the next period may still free what that one left.
     run = dataclasses.replace(workload, steps=1 + 2 * period) if period else workload
-    sequence = _listen_to(lambda: workloads.start(run, _Buffer))
+    sequence = _listen_to(lambda: real_jobs.start(run, _Buffer))
     if period:
         sequence = sequence.repeated(period, workload.steps)
     sequence.with_records_paired().save(path)

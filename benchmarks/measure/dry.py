@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks import caps
 from benchmarks.allocators import Allocator
-from benchmarks.sequence import Action, Sequence
+from benchmarks.measure import caps
+from benchmarks.workloads.sequence import Action, Sequence
 from rmm_ext._native._dry_run import DryRun
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from benchmarks import models
+from benchmarks.workloads import models
 
 _BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 _CONTEXT, _NEW_TOKENS = 512, 16

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks import models
+from benchmarks.workloads import models
 
 _RANKS, _LENGTH = 8, 2048
 _STAGES, _STAGE, _MICROBATCHES = 4, 1, 8
