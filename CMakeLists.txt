@@ -47,19 +47,24 @@ target_link_libraries(rmm_ext PUBLIC "${RMM_LIBRARY}" PRIVATE ${CMAKE_DL_LIBS} T
 install(TARGETS rmm_ext LIBRARY DESTINATION rmm_ext/_native)
 install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION rmm_ext/_base)
 
-file(GLOB modules CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/rmm_ext/_native/*.pyx")
+file(GLOB modules CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/rmm_ext/*/*.pyx")
 foreach(source IN LISTS modules)
   cmake_path(GET source STEM module)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME package)
   add_custom_command(
     OUTPUT ${module}.cpp
     COMMAND Python::Interpreter -m cython --cplus -3 -I "${PROJECT_SOURCE_DIR}"
-            --module-name rmm_ext._native.${module} "${source}" -o ${module}.cpp
+            --module-name rmm_ext.${package}.${module} "${source}" -o ${module}.cpp
     DEPENDS "${source}" "${PROJECT_SOURCE_DIR}/rmm_ext/_native/_core.pxd"
             "${PROJECT_BINARY_DIR}/_build.py"
     VERBATIM)
   # The stable ABI makes one wheel serve every Python from 3.11 on.
   python_add_library(${module} MODULE USE_SABI 3.11 WITH_SOABI "${PROJECT_BINARY_DIR}/${module}.cpp")
   target_compile_definitions(${module} PRIVATE "CYTHON_EXTERN_C=extern \"C\"")
-  target_link_libraries(${module} PRIVATE rmm_ext)
-  install(TARGETS ${module} LIBRARY DESTINATION rmm_ext/_native)
+  target_include_directories(${module} PRIVATE "${cpp}")
+  if(package STREQUAL "_native")  # the others must load without RMM
+    target_link_libraries(${module} PRIVATE rmm_ext)
+  endif()
+  install(TARGETS ${module} LIBRARY DESTINATION rmm_ext/${package})
 endforeach()

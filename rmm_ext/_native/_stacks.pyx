@@ -25,11 +25,6 @@ cdef extern from "bindings/stacks.hpp" namespace "rmm_ext" nogil:
         string file, function
         int line
 
-    cdef cppclass SiteRules:
-        vector[pair[string, string]] packages
-        vector[string] array_libraries, plumbing
-        string dispatch
-
     cdef cppclass Line:
         Frame frame
         string library
@@ -50,7 +45,6 @@ cdef extern from "bindings/stacks.hpp" namespace "rmm_ext" nogil:
         bool knows_free_bytes
         map[string, size_t] region_bytes, paused_bytes
 
-    void set_site_rules(const SiteRules&) except +raise_in_python
     void set_sampling_interval(int, size_t) except +raise_in_python
     vector[Frame] c_frames_here "rmm_ext::frames_here"() except +raise_in_python
     Explanation c_explain "rmm_ext::explain"(int, size_t) except +raise_in_python
@@ -134,11 +128,5 @@ def stop():
         stop_walking()
 
 
-cdef SiteRules _rules
-_rules.packages = [(pattern.encode(), name.encode()) for pattern, name in sites.PACKAGE_RULES]
-_rules.array_libraries = [name.encode() for name in sites.ARRAY_LIBRARIES]
-_rules.plumbing = [name.encode() for name in sites.PLUMBING]
-_rules.dispatch = sites.DISPATCH.encode()
-set_site_rules(_rules)
 start_walking()
 atexit.register(stop)

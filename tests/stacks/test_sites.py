@@ -1,4 +1,4 @@
-"""Choosing the user's line. The core and `_base/sites.py` must agree on it."""
+"""Choosing the user's line, for `explain()` and for traces."""
 
 import _thread
 import functools
