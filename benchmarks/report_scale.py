@@ -16,8 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rmm_ext._trace import MAGIC, VERSION, Kind
-from rmm_ext._trace.events import EVENT, Events
+from rmm_ext._trace.format import MAGIC, VERSION, Kind
+from rmm_ext._trace.format.events import EVENT, Events
 
 STEP_EVENTS = 4000
 STACKS = 200

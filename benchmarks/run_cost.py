@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import machine
-from rmm_ext._trace.replay import replay
+from rmm_ext._trace.analysis.replay import replay
 
 RUN = [sys.executable, "-m", "rmm_ext", "run"]
 PAIRS = 9  # two processes of one program differ by more than recording costs

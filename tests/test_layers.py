@@ -47,7 +47,11 @@ def test_each_python_contract_names_what_breaks_it(tmp_path):
         ("_native/_cuda.pyx", "from rmm_ext._setup import stats", "_cuda -> rmm_ext._setup.stats"),
         ("_base/options.py", "from rmm_ext._native._cuda import forked", "options -> rmm_ext._nat"),
         ("distributed/_comm.py", "from rmm_ext import stats", "_comm -> rmm_ext (l."),
-        ("_trace/reader.py", "from rmm_ext._trace import replay", "cycle within it BROKEN"),
+        (
+            "_trace/format/reader.py",
+            "from rmm_ext._trace.analysis import replay",
+            "cycle within it BROKEN",
+        ),
         ("_new.py", "", "- rmm_ext._new"),
     ]
     for name, text, _ in faults:

@@ -1,4 +1,4 @@
-"""The `rmm-ext` command. Every program under `run` imports this package, so it starts empty."""
+"""The `rmm-ext` command. Every program under `run` imports this package, so it imports little."""
 
 import io
 import os

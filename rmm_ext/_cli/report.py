@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rmm_ext._cli import CommandError
-from rmm_ext._trace import MAGIC, SUFFIX
+from rmm_ext._trace.format import MAGIC, SUFFIX
 
 if TYPE_CHECKING:
-    from rmm_ext._trace.replay import Trace
+    from rmm_ext._trace.analysis.usage import Trace
 
 DESCRIPTION = """Show where the memory of a recorded job went.
 
@@ -48,9 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from rmm_ext._trace import page, terminal
-    from rmm_ext._trace.reader import TraceError
-    from rmm_ext._trace.summary import summarize
+    from rmm_ext._trace.format.reader import TraceError
+    from rmm_ext._trace.report import page, terminal
+    from rmm_ext._trace.report.summary import summarize
 
     try:
         files = _find_traces(options.paths)
@@ -91,7 +91,7 @@ def _find_traces(paths: Sequence[Path]) -> list[Path]:
 
 
 def _ending_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    # Hidden files are the leavings of rsync and macOS.
+    # rsync and macOS leave hidden files with the same suffix.
     return [f for f in folder.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "."]
 
 
@@ -118,7 +118,7 @@ def _replay_all(files: Sequence[Path]) -> list[Trace]:
     from rich.console import Console
     from rich.progress import Progress
 
-    from rmm_ext._trace.replay import replay
+    from rmm_ext._trace.analysis.replay import replay
     from rmm_ext._trace.snapshot import replay_snapshot
 
     def read(file: Path) -> Trace:

@@ -55,7 +55,7 @@ def execute(options: argparse.Namespace) -> NoReturn:
         head = [options.kind, program[0]] if options.kind else program[:1]
         words = [path, *_interpreter_options(), *head, *options.launcher_arguments, *program[1:]]
     variables.export(options)
-    _become(path, words)
+    _exec(path, words)
 
 
 def _find_command(word: str, *, after_dashes: bool) -> str | None:
@@ -85,7 +85,7 @@ def _is_script(path: str, *, after_dashes: bool) -> bool:
     return not line.startswith((b"#!", b"\x7fELF")) and not path.endswith(".sh")
 
 
-def _become(path: str, words: list[str]) -> NoReturn:
+def _exec(path: str, words: list[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # the command would inherit that
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -54,7 +54,7 @@ class _Program:
         if torch.version.cuda is None or not _has_driver():
             return  # nothing can be allocated, so do not compile the adaptor
         import_module("rmm_ext._native._resource")  # which puts the pools in place
-        with self._watcher.clock_stopped():  # only a first run compiles
+        with self._watcher.clock_stopped():  # leave the compiling of the adaptor out of wall time
             torch.cuda.memory.change_current_allocator(allocators.rmm_torch_allocator)
 
     def _build_resource(self, device: int) -> Any:

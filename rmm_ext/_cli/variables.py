@@ -74,13 +74,13 @@ def _checked_pool() -> str | None:
     except ValueError as error:
         raise CommandError(error) from None
     try:
-        with warnings.catch_warnings(record=True, action="error") as doubts:  # ignored options
+        with warnings.catch_warnings(record=True, action="error") as caught:  # ignored options
             warnings.simplefilter("always", SizeWarning)
             parsed = parse_options(**keywords)
     except (ValueError, UserWarning) as error:
         raise CommandError(_with_flags(error)) from None
-    for doubt in doubts:
-        _warn(_with_flags(doubt.message))
+    for warning in caught:
+        _warn(_with_flags(warning.message))
     if settings.pool() != "torch":
         return parsed.pool
     if keywords:  # not an error, so that the two runs of a comparison differ in one flag

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from rmm_ext._trace.replay import replay
+from rmm_ext._trace.analysis.replay import replay
 from support import run_python
 
 # RMM alone starts ten times faster than torch.

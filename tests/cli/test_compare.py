@@ -74,7 +74,7 @@ def test_a_killed_job_on_pytorchs_allocator_leaves_its_samples(tmp_path):
         torch.distributed.init_process_group("fake", rank=5, world_size=8, store=FakeStore())
         torch.distributed.destroy_process_group()
         kept = torch.empty(3 * MIB, dtype=torch.uint8, device="cuda")
-        from rmm_ext._trace.replay import replay
+        from rmm_ext._trace.analysis.replay import replay
         folder = pathlib.Path(os.environ["RMM_EXT_RECORD"])
         while not any(replay(path).events for path in folder.glob("*.rmmtrace")):
             time.sleep(0.01)

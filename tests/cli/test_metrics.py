@@ -7,11 +7,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from cli.programs import under_run
+from rmm_ext._base.stats_record import Stats
 from rmm_ext._cli import main
-from rmm_ext._cli.watching.figures import Figures
 from rmm_ext._cli.watching.metrics import render
 from rmm_ext._cli.watching.own_file import OwnFile
-from rmm_ext._trace import Gpu, Process
+from rmm_ext._trace.format import Gpu, Process
 
 MIB = 1 << 20
 WAIT = """
@@ -153,12 +153,11 @@ def test_a_full_disk_gives_one_warning_and_the_file_comes_back(tmp_path):
 def test_labels_stay_text_and_unknown_figures_are_left_out():
     host = 'a"} 1\nforged{b="\\n\\ é'
     process = Process(rank=3, pid=7, host=host, gpus={0: Gpu(number=5)})
-    found = samples(render(process, {0: Figures("any", held_bytes=None, live_bytes=1 << 40)}, 1.5))
+    stats = Stats(device=0, resource="any", live_bytes=1 << 40, driver_calls=0)
+    found = samples(render(process, {0: stats}, 1.5))
     assert all(s.labels == {"rank": "3", "gpu": "5", "host": host, "pid": "7"} for s in found)
     assert {sample.name: sample.value for sample in found} == {
         "rmm_ext_live_bytes": 1 << 40,
-        "rmm_ext_peak_live_bytes": 0,
-        "rmm_ext_peak_held_bytes": 0,
         "rmm_ext_driver_calls_total": 0,
         "rmm_ext_updated_timestamp_seconds": 1.5,
     }

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from rmm_ext._cli import main
-from rmm_ext._trace.replay import replay
-from rmm_ext._trace.summary import summarize
+from rmm_ext._trace.analysis.replay import replay
+from rmm_ext._trace.report.summary import summarize
 from support import no_driver, run_python
 from traces import traces
 from traces.traces import ALLOCATE, FREE, HELD, MIB, OUT_OF_MEMORY, event

@@ -10,7 +10,7 @@ from cli.programs import traces_in, under_run
 from launch.helpers import srun, torchrun
 from rmm_ext._native import _cuda
 from rmm_ext._native._resource import DeferredResource
-from rmm_ext._trace.summary import summarize
+from rmm_ext._trace.report.summary import summarize
 from support import run_python
 from traces.traces import MIB
 

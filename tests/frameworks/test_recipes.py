@@ -9,8 +9,8 @@ import pytest
 
 from cli.programs import traces_in
 from launch.launching import loopback_only
-from rmm_ext._trace import OUR_POOL, TORCH_ALLOCATOR
-from rmm_ext._trace.summary import summarize
+from rmm_ext._trace.format import OUR_POOL, TORCH_ALLOCATOR
+from rmm_ext._trace.report.summary import summarize
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

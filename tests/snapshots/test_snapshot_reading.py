@@ -5,11 +5,11 @@ import random
 import pytest
 
 from rmm_ext._base.sites import Frame
-from rmm_ext._trace import page
-from rmm_ext._trace.events import Origin
+from rmm_ext._trace.format.events import Origin
+from rmm_ext._trace.report import page
+from rmm_ext._trace.report.summary import summarize
 from rmm_ext._trace.snapshot import estimate, replay_snapshot
 from rmm_ext._trace.snapshot.origins import Origins
-from rmm_ext._trace.summary import summarize
 from snapshots.snapshots import (
     GIB,
     MIB,

@@ -10,7 +10,7 @@ import random
 import pytest
 
 from rmm_ext._cli import main
-from rmm_ext._trace.reader import TraceError
+from rmm_ext._trace.format.reader import TraceError
 from rmm_ext._trace.snapshot import replay_snapshot, tables, unpickling
 from snapshots.snapshots import (
     GIB,

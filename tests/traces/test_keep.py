@@ -71,7 +71,7 @@ def test_it_keeps_the_latest_events_and_what_was_live_before(tmp_path):
 
 def test_a_killed_job_still_explains_its_leak(tmp_path, capsys):
     code = """
-    from rmm_ext._trace.replay import replay
+    from rmm_ext._trace.analysis.replay import replay
     kept = []
     for _ in range(600):
         step()

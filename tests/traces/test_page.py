@@ -4,10 +4,10 @@ import re
 import shutil
 from dataclasses import replace
 
-from rmm_ext._trace import page, terminal
-from rmm_ext._trace.page import flame
-from rmm_ext._trace.replay import replay
-from rmm_ext._trace.summary import summarize
+from rmm_ext._trace.analysis.replay import replay
+from rmm_ext._trace.report import page, terminal
+from rmm_ext._trace.report.page import flame
+from rmm_ext._trace.report.summary import summarize
 from support import no_driver, run
 from traces import traces
 from traces.traces import MIB, OUT_OF_MEMORY, event

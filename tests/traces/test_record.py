@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from cli.programs import traces_in, under_run
-from rmm_ext._trace.reader import TraceReader
+from rmm_ext._trace.format.reader import TraceReader
 from traces.traces import ALLOCATE, FREE, MIB, OUT_OF_MEMORY
 
 pytestmark = pytest.mark.gpu
@@ -83,7 +83,7 @@ def test_threads_lose_nothing_and_host_memory_stays_flat(tmp_path):
 
 def test_a_killed_job_leaves_a_trace_that_opens(tmp_path):
     code = """
-        from rmm_ext._trace.replay import replay
+        from rmm_ext._trace.analysis.replay import replay
         from pathlib import Path
         blocks = [buffer(MIB) for _ in range(10)]
         folder = Path(os.environ["RMM_EXT_RECORD"])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from rmm_ext._trace import page, terminal
-from rmm_ext._trace.reader import TraceError
-from rmm_ext._trace.replay import replay
-from rmm_ext._trace.summary import summarize
+from rmm_ext._trace.analysis.replay import replay
+from rmm_ext._trace.format.reader import TraceError
+from rmm_ext._trace.report import page, terminal
+from rmm_ext._trace.report.summary import summarize
 from traces import traces
 
 ROUNDS = int(os.environ.get("RMM_EXT_FUZZ_ROUNDS", "400"))

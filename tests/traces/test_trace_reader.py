@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from rmm_ext._trace.reader import TraceError
-from rmm_ext._trace.replay import LISTED_GROUPS, replay
+from rmm_ext._trace.analysis.replay import LISTED_GROUPS, replay
+from rmm_ext._trace.format.reader import TraceError
 from traces import traces
 from traces.traces import ALLOCATE, FREE, HEADER, HEADER_2, HELD, MIB, OUT_OF_MEMORY, chunk, event
 
@@ -32,7 +32,7 @@ def test_version_1_opens_in_every_release():
     assert (own.peak.torch_bytes, own.peak.other_bytes) == (24 * MIB, 32 * MIB)
     assert (own.allocations, own.failures, own.final_live_bytes) == (4, 1, 8 * MIB)
     assert own.last_failure.requested_bytes == 1 << 40
-    assert own.last_failure.moment.live_bytes == 24 * MIB
+    assert own.last_failure.state.live_bytes == 24 * MIB
 
 
 def test_version_2_opens_in_every_release():
@@ -51,7 +51,7 @@ def test_version_2_opens_in_every_release():
         ("train.py:2 in step", "torch", (), 64),
         ("train.py:6 in <module>", "torch", (), 64),
     ]
-    assert [(v.ruling, v.holders.sites[0].line) for v in usage.verdicts] == [
+    assert [(v.kind, v.holders.sites[0].line) for v in usage.verdicts] == [
         ("spike", 10),
         ("leak", 3),
     ]
@@ -95,7 +95,7 @@ def test_replay_agrees_with_a_simple_model(path, batch_size):
         for usage in trace.usages:
             states, (request, state_at_failure) = played_one_by_one(events, usage.device)
             assert_same(usage.peak, max(states, key=lambda state: state[0]))
-            assert_same(usage.last_failure.moment, state_at_failure)
+            assert_same(usage.last_failure.state, state_at_failure)
             assert usage.last_failure.requested_bytes == request
             assert usage.final_live_bytes == states[-1][0]
             timeline = usage.timeline

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from rmm_ext._cli import main
-from rmm_ext._trace.replay import replay
+from rmm_ext._trace.analysis.replay import replay
 from traces.traces import ALLOCATE, HELD, MIB, OUT_OF_MEMORY, Script
 
 WEIGHTS, ACTIVATIONS, EXTRA = 10, 20, 30  # lines
@@ -40,7 +40,7 @@ def report(tmp_path, capsys):
 
 def rulings(job, tmp_path, **options):
     [usage] = replay(job.write(tmp_path / "a"), **options).usages
-    return [(verdict.ruling, verdict.holders.sites[0].line) for verdict in usage.verdicts]
+    return [(verdict.kind, verdict.holders.sites[0].line) for verdict in usage.verdicts]
 
 
 def test_a_leak_has_a_line_a_rate_and_a_deadline(report):

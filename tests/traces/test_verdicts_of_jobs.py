@@ -10,8 +10,9 @@ import torch._dynamo  # optimisers import it, which would take each test seconds
 import rmm_ext
 from cli.programs import traces_in
 from rmm_ext._native import _recorder
-from rmm_ext._trace import Gpu, Process, recording, terminal
-from rmm_ext._trace.summary import summarize
+from rmm_ext._trace.format import Gpu, Process, recording
+from rmm_ext._trace.report import terminal
+from rmm_ext._trace.report.summary import summarize
 from stacks import mistakes
 from support import run_python
 from traces import healthy

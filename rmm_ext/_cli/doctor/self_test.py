@@ -15,7 +15,7 @@ import torch
 
 import rmm_ext
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._cli.doctor import hand_over
+from rmm_ext._cli.doctor import feature_tests
 from rmm_ext._cli.doctor.block import MIB, Block
 from rmm_ext._cli.doctor.result import Result
 from rmm_ext._setup.libraries import share_pool
@@ -117,7 +117,7 @@ def attempt(name: str, test: Callable[[], str]) -> Result:
     try:
         rmm_ext.trim()
         return Result(name, "ok", test())
-    except hand_over.Unavailable as error:
+    except feature_tests.Unavailable as error:
         return Result(name, "warning", *error.args)
     except (MemoryError, torch.OutOfMemoryError) as error:
         return Result(name, "problem", str(error), _FREE_MEMORY)
@@ -131,7 +131,7 @@ def run(device: int, modules: Sequence[str]) -> Iterator[Result]:
     torch.cuda.memory.change_current_allocator(rmm_torch_allocator)
     torch.cuda.set_device(device)
     share_pool()
-    tests = (growth, page_moves, streams, graph, *hand_over.TESTS)
+    tests = (growth, page_moves, streams, graph, *feature_tests.TESTS)
     for test in tests:
         yield attempt(f"test {test.__name__.replace('_', ' ')}", test)
     yield sharing(device, modules)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Ours are among them because a hook on a module must be in place before its import begins.
+# Our own packages are listed because a hook on a module must be in place before its import begins.
 _LIBRARIES = {"torch", "rmm", "cupy", "numba.cuda", "rmm_ext._native", "rmm_ext.allocators"}
 
 
@@ -55,7 +55,7 @@ class _Finder:
             spec = _find(name, path)
         finally:
             self._asking.remove(_thread.get_ident())
-        if spec and spec.loader:  # a look is not yet an import
+        if spec and spec.loader:  # wait for the import itself, since find_spec may be only a check
             spec.loader = _Loader(self, spec.loader, path)  # type: ignore[assignment]
         return spec
 
@@ -77,7 +77,7 @@ class _Loader:
 
     def create_module(self, spec: "ModuleSpec") -> "Any":
         self._finder.activate()
-        # Found anew, now through the hooks that this has registered.
+        # Find it again, through the import hooks that activate() has just registered.
         hooked = _find(spec.name, self._path)
         spec.loader = self._loader = hooked.loader if hooked else self._loader
         return self._loader.create_module(spec)

@@ -12,6 +12,6 @@ try:
         __import__("_rmm_ext_waiting").wait_for_a_gpu_library()
 finally:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
-    # The one that this hides takes its place. `site` expects the error if there is none.
+    # Run the sitecustomize that this one hides. If there is none, `site` ignores the error.
     _this = sys.modules.pop(__name__, None)
     __import__("sitecustomize")

@@ -12,11 +12,16 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 from rmm_ext._cli import settings
+from rmm_ext._compat import torch_watching
 
 if TYPE_CHECKING:
-    from rmm_ext._cli.watching.figures import Figures, Source
+    from rmm_ext._base.stats_record import Stats
     from rmm_ext._cli.watching.metrics import Metrics
-    from rmm_ext._trace import Process
+    from rmm_ext._cli.watching.pools import Pools
+    from rmm_ext._cli.watching.torch_allocator import TorchAllocator
+    from rmm_ext._trace.format import Process
+
+    Source = Pools | TorchAllocator
 
 
 class Watcher:
@@ -32,11 +37,12 @@ class Watcher:
         self._start = time.monotonic()
         self._finished_in: int | None = None
         if self._folder:  # `env` made it, but perhaps on another machine
-            with contextlib.suppress(OSError):  # the recorder says so
+            with contextlib.suppress(OSError):  # the recorder reports it
                 os.makedirs(self._folder, exist_ok=True)
         if self._is_on:
-            register_post_import_hook(self._note_selections, "torch")
-            register_post_import_hook(self._note_groups, "torch.distributed.distributed_c10d")
+            torch_watching.after_selecting_device(self._note_selection)
+            # A process group may start after CUDA and end before the program, as Lightning's does.
+            torch_watching.after_changing_default_group(self._describe)
             os.register_at_fork(after_in_child=self._restart_in_child)
             _at_exit(self._finish)
 
@@ -58,7 +64,7 @@ class Watcher:
             torch.cuda._lazy_call(start)
 
     def observe(self) -> None:
-        """Notes who this process is, which is clearest once it uses a GPU."""
+        """Call when the process starts to use a GPU. Only then can its GPUs be identified."""
         self._has_used_driver = True
         self._describe()
 
@@ -68,30 +74,10 @@ class Watcher:
         yield
         self._start += time.monotonic() - stopped
 
-    def _note_selections(self, torch: ModuleType) -> None:
-        """Being on device 0 does not tell whether the program chose it."""
-
-        def noting(select: Callable[[int], None]) -> Callable[[int], None]:
-            def select_and_note(device: int) -> None:
-                select(device)
-                if device >= 0:
-                    self._selected = int(device)
-
-            return select_and_note
-
-        for name in ("_cuda_setDevice", "_accelerator_setDeviceIndex"):
-            if hasattr(torch._C, name):  # not in a build for the CPU
-                setattr(torch._C, name, noting(getattr(torch._C, name)))
-
-    def _note_groups(self, c10d: Any) -> None:
-        """A process group may start after CUDA and end before the program, as Lightning's does."""
-        update = c10d._update_default_pg
-
-        def update_and_note(group: object) -> None:
-            update(group)
-            self._describe()
-
-        c10d._update_default_pg = update_and_note
+    def _note_selection(self, device: int) -> None:
+        """The current device alone would not show whether the program chose device 0."""
+        if device >= 0:
+            self._selected = int(device)
 
     def _restart_in_child(self) -> None:
         self._start, self._has_used_driver = time.monotonic(), False
@@ -99,17 +85,17 @@ class Watcher:
         self._describe()
 
     def _describe(self) -> None:
-        if self._source and self._source.is_ours_to_watch():
-            self._tell(self._source, self._identify(may_use_driver=self._has_used_driver))
+        if self._source and self._source.can_watch():
+            self._publish(self._source, self._identify(may_use_driver=self._has_used_driver))
             if self._metrics and self._has_used_driver:  # no thread in a process that may yet fork
                 self._metrics.start()
 
-    def _tell(self, source: "Source", process: "Process") -> None:
+    def _publish(self, source: "Source", process: "Process") -> None:
         source.record(process)
         if self._metrics_path:
             from rmm_ext._cli.watching.metrics import Metrics
 
-            self._metrics = self._metrics or Metrics(self._metrics_path, source.glance)
+            self._metrics = self._metrics or Metrics(self._metrics_path, source.poll)
             self._metrics.process = process
 
     def _identify(self, *, may_use_driver: bool) -> "Process":
@@ -119,33 +105,32 @@ class Watcher:
 
     def _finish(self) -> None:
         source = self._source
-        if not source or not source.is_ours_to_watch() or self._finished_in == os.getpid():
+        if not source or not source.can_watch() or self._finished_in == os.getpid():
             return
         self._finished_in = os.getpid()
         from rmm_ext._cli.watching import exit_stats
 
         milliseconds = round((time.monotonic() - self._start) * 1000)
-        figures = source.figures()
-        process = self._identify(may_use_driver=bool(figures))
-        self._tell(source, _with_totals(process, figures, milliseconds))
+        stats = source.stats()
+        process = self._identify(may_use_driver=bool(stats))
+        self._publish(source, _with_totals(process, stats, milliseconds))
         if self._metrics:
             self._metrics.finish()
         source.finish()
         if self._prints_stats:
-            exit_stats.write(process, figures)
+            exit_stats.write(process, stats)
 
 
-def _with_totals(process: "Process", figures: "dict[int, Figures]", milliseconds: int) -> "Process":
-    from rmm_ext._trace import Gpu
+def _with_totals(process: "Process", stats: "dict[int, Stats]", milliseconds: int) -> "Process":
+    from rmm_ext._trace.format import Gpu
 
     gpus = {
         device: replace(
             process.gpus.get(device, Gpu()),
-            allocator=totals.allocator,
+            allocator=totals.resource,
             driver_calls=totals.driver_calls,
-            allocations=totals.allocations,
         )
-        for device, totals in figures.items()
+        for device, totals in stats.items()
     }
     return replace(process, gpus=process.gpus | gpus, wall_ms=milliseconds)
 
@@ -159,7 +144,7 @@ def _at_exit(action: Callable[[], None]) -> None:
             util.Finalize(None, action, exitpriority=-1000)
 
         util.register_after_fork(util, register)
-        if util.process.parent_process():  # this is one already
+        if util.process.parent_process():  # this process is itself such a worker
             register()
 
     atexit.register(action)

@@ -11,7 +11,7 @@ import sys
 from rmm_ext._native import _cuda
 from rmm_ext._placement.launchers import Launch, detect, table
 from rmm_ext._placement.rank_device import choose_device
-from rmm_ext._trace import Gpu, Process
+from rmm_ext._trace.format import Gpu, Process
 
 _STARTED = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rmm_ext._cli.watching.figures import Figures
+from rmm_ext._base.stats_record import Stats
 from rmm_ext._cli.watching.own_file import OwnFile
-from rmm_ext._trace import Process
+from rmm_ext._trace.format import Process
 
 _PERIOD_SECONDS = 1
 _EXIT_WAIT_SECONDS = 5  # for a disk that hangs
 
-# By the field of `Figures`.
+# By the field of `Stats`.
 _GAUGES = {
     "live_bytes": "Allocated and not yet freed.",
     "peak_live_bytes": "The most that was ever live.",
@@ -38,7 +38,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 class Metrics:
     """`read` must be safe while another thread captures a graph. Set `process` as it changes."""
 
-    def __init__(self, path: str, read: Callable[[], dict[int, Figures]]) -> None:
+    def __init__(self, path: str, read: Callable[[], dict[int, Stats]]) -> None:
         self.process = Process()
         self._path = Path(path)
         self._read = read
@@ -70,14 +70,14 @@ class Metrics:
             self._file.close()
 
     def _update(self, process: Process) -> None:
-        if not (figures := self._read()):
+        if not (stats := self._read()):
             return
         names = _names(self._path, process)
-        if self._file and self._file.path not in names:  # a process group has told its rank
+        if self._file and self._file.path not in names:  # a process group has given it a rank
             self._file.remove()
             self._file = None
         self._file = self._file or OwnFile(names)
-        self._file.write(render(process, figures, time.time()).encode(errors="replace"))
+        self._file.write(render(process, stats, time.time()).encode(errors="replace"))
 
     def _warn(self, reason: object) -> None:
         if not self._has_warned:
@@ -88,7 +88,7 @@ class Metrics:
 
 
 def _names(path: Path, process: Process) -> list[Path]:
-    """The preferred one first. No other process can want the last."""
+    """The file names to try, best first. The last is unique to this process."""
 
     def tagged(tag: str) -> Path:
         return path.with_name(f"{path.stem}.{tag}{path.suffix}")
@@ -101,7 +101,7 @@ def _names(path: Path, process: Process) -> list[Path]:
     return [tagged(f"rank{process.rank}"), tagged(f"rank{process.rank}.{unique}")]
 
 
-def render(process: Process, figures: dict[int, Figures], now: float) -> str:
+def render(process: Process, stats: dict[int, Stats], now: float) -> str:
     # Not by prometheus_client: its import fixes PROMETHEUS_MULTIPROC_DIR, which is the program's.
     rank = "" if process.rank is None else process.rank
     lines = []
@@ -117,9 +117,9 @@ def render(process: Process, figures: dict[int, Figures], now: float) -> str:
 
     for fields, suffix, kind in ((_GAUGES, "", "gauge"), (_COUNTERS, "_total", "counter")):
         for field, meaning in fields.items():
-            values = {device: getattr(totals, field) for device, totals in figures.items()}
+            values = {device: getattr(totals, field) for device, totals in stats.items()}
             family(field + suffix, kind, meaning, values)
-    times = dict.fromkeys(figures, round(now, 3))
+    times = dict.fromkeys(stats, round(now, 3))
     family("updated_timestamp_seconds", "gauge", "When these figures were read.", times)
     return "\n".join(lines) + "\n"
 

@@ -13,8 +13,8 @@ from typing import BinaryIO
 class OwnFile:
     """Takes the first of the names that no running process has.
 
-    Its owner holds a lock on each version, from before that gets the name. So a restarted job takes
-    its old files over, and no lock files are left in a folder that a collector reads.
+    The owner locks each new version before renaming it into place. So a restarted job can take over
+    its old files, and the folder, which a collector reads, needs no lock files.
     """
 
     def __init__(self, names: Sequence[Path]) -> None:
@@ -52,7 +52,7 @@ class OwnFile:
         self._version.close()
 
     def _is_current(self) -> bool:
-        """An owner unlocks a version once it has replaced it."""
+        """False if we locked an old version, which its owner has since replaced."""
         return os.path.samestat(os.fstat(self._version.fileno()), self.path.stat())
 
 

@@ -2,45 +2,44 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import fields
 
 from rmm_ext._base.errors import CudaError
 from rmm_ext._base.stats_record import Stats
-from rmm_ext._cli.watching.figures import Figures
 from rmm_ext._native import _cuda, _recorder
 from rmm_ext._setup.stats import glance, stats, with_whole_run_peaks
-from rmm_ext._trace import Process, recording
+from rmm_ext._trace.format import Process, recording
 
 
 class Pools:
+    """`TorchAllocator` has the same methods."""
+
     def __init__(self, folder: str | None, keep_bytes: int) -> None:
         self._destination = recording.Destination(folder, keep_bytes) if folder else None
 
-    def is_ours_to_watch(self) -> bool:
+    def can_watch(self) -> bool:
+        """False in the fork of a process that had started CUDA."""
         return not _cuda.forked()
 
     def record(self, process: Process) -> None:
+        """Starts the trace, if there is to be one, or updates its description."""
         if self._destination:
             recording.record(self._destination, process)
 
-    def figures(self) -> dict[int, Figures]:
-        return _figures(stats)
+    def stats(self) -> dict[int, Stats]:
+        return _of_used_devices(stats)
 
-    def glance(self) -> dict[int, Figures]:
-        return _figures(glance)
+    def poll(self) -> dict[int, Stats]:
+        """`stats` for any thread: it opens no context, and cannot spoil a graph's capture."""
+        return _of_used_devices(glance)
 
     def finish(self) -> None:
         _recorder.finish()
 
 
-def _figures(read: Callable[[int], Stats]) -> dict[int, Figures]:
+def _of_used_devices(read: Callable[[int], Stats]) -> dict[int, Stats]:
     found = []
     with contextlib.suppress(CudaError):  # a broken GPU must not spoil the exit
         devices = range(_cuda.device_count() if _cuda.driver_loaded() else 0)
         found = [with_whole_run_peaks(read(d)) for d in devices if _cuda.has_context(d)]
-    names = {field.name for field in fields(Figures)} & {field.name for field in fields(Stats)}
-    return {
-        now.device: Figures(now.resource, **{name: getattr(now, name) for name in names})
-        for now in found
-        if now.resource != "DeferredResource"  # a context, but no allocation
-    }
+    # A resource that is still deferred has had no allocation.
+    return {now.device: now for now in found if now.resource != "DeferredResource"}

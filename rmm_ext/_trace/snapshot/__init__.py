@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from rmm_ext._trace import TORCH_ALLOCATOR, Gpu, Process
-from rmm_ext._trace.events import EVENT, Events, InMemory
-from rmm_ext._trace.reader import TraceError, printable
-from rmm_ext._trace.replay import replay_recording
-from rmm_ext._trace.snapshot.confinement import Overrun, in_child
+from rmm_ext._trace.analysis.replay import replay_recording
+from rmm_ext._trace.analysis.usage import Trace, Usage, VerdictKind
+from rmm_ext._trace.format import TORCH_ALLOCATOR, Gpu, Process
+from rmm_ext._trace.format.events import EVENT, Events, InMemory
+from rmm_ext._trace.format.reader import TraceError, printable
 from rmm_ext._trace.snapshot.history import History, first_time, rebuild
+from rmm_ext._trace.snapshot.limits import LimitExceeded, in_child
 from rmm_ext._trace.snapshot.notes import notes
 from rmm_ext._trace.snapshot.tables import Tables, tabulate
-from rmm_ext._trace.snapshot.unpickling import SOURCE, Refusal, load
-from rmm_ext._trace.usage import Ruling, Trace, Usage
+from rmm_ext._trace.snapshot.unpickling import SOURCE, SnapshotError, load
 
 
 def replay_snapshot(path: Path, name: str, *, intervals: int = 1024) -> Trace:
@@ -22,7 +22,7 @@ def replay_snapshot(path: Path, name: str, *, intervals: int = 1024) -> Trace:
     time_zero = first_time(list(tables.devices.values()))
     histories = {d: rebuild(d, tables.devices.pop(d), time_zero) for d in list(tables.devices)}
     gpus = {
-        device: Gpu(allocator=TORCH_ALLOCATOR, capacity=h.room.bytes if h.room else None)
+        device: Gpu(allocator=TORCH_ALLOCATOR, capacity=h.capacity.bytes if h.capacity else None)
         for device, h in histories.items()
     }
     process = Process(name=name, command=name, gpus=gpus)
@@ -36,16 +36,16 @@ def replay_snapshot(path: Path, name: str, *, intervals: int = 1024) -> Trace:
 
 def _mark_what_is_missing(usage: Usage, history: History) -> None:
     usage.is_timed, usage.has_history = history.is_timed, not history.is_too_short
-    if not usage.has_history and (verdict := usage.verdicts[0]).ruling is Ruling.FITS:
-        usage.verdicts = (replace(verdict, ruling=Ruling.UNKNOWN),)
+    if not usage.has_history and (verdict := usage.verdicts[0]).kind is VerdictKind.FITS:
+        usage.verdicts = (replace(verdict, kind=VerdictKind.UNKNOWN),)
 
 
 def _read(path: Path) -> Tables:
     try:
         return in_child(lambda: tabulate(load(path)))
-    except Refusal as error:
+    except SnapshotError as error:
         raise TraceError(f"{path}: {error}") from None
-    except Overrun as error:
+    except LimitExceeded as error:
         raise TraceError(f"{path}: refused: reading it {error}. {SOURCE}") from None
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import numpy.typing as npt
 
 from rmm_ext._native._dry_run import DryRun
-from rmm_ext._trace import Kind
-from rmm_ext._trace.events import Events
-from rmm_ext._trace.snapshot.confinement import allowance, in_child
+from rmm_ext._trace.format import Kind
+from rmm_ext._trace.format.events import Events
 from rmm_ext._trace.snapshot.history import History
+from rmm_ext._trace.snapshot.limits import in_child, resource_limits
 
-# A snapshot does not tell the card's size. A roomy one has the largest pages and no reason to save.
+# A snapshot lacks the card's size. Assume a large card, on which the pool holds the most.
 _LEAST_CAPACITY = 80 << 30
 _BASE_SECONDS, _SECONDS_PER_EVENT = 5, 200e-6
 _BASE_BYTES, _BYTES_PER_EVENT = 256 << 20, 1024
@@ -26,18 +26,18 @@ class Estimate:
     # Whether a stream can take another's memory depends on timing, which no snapshot has.
     least_held_bytes: int
     most_held_bytes: int
-    serves_failed_request: bool | None  # None unless the room at a failure is known
+    serves_failed_request: bool | None  # None unless the capacity at a failure is known
 
 
 def estimate(history: History, peak_bytes: int, devices: int) -> Estimate:
-    """Raises `Overrun` if the run takes more than its allowance, whose base all `devices` share."""
+    """Raises `LimitExceeded` if the dry run takes too long. The `devices` share the base time."""
     capacity = max(_LEAST_CAPACITY, 4 * peak_bytes)
     return in_child(functools.partial(_estimate, history, capacity, _BASE_SECONDS / devices))
 
 
 def _estimate(history: History, capacity: int, base_seconds: float) -> Estimate:
     count = len(history.events) + len(history.private_segments)
-    with allowance(
+    with resource_limits(
         cpu_seconds=base_seconds + _SECONDS_PER_EVENT * count,
         memory_bytes=_BASE_BYTES + _BYTES_PER_EVENT * count,
     ):
@@ -49,19 +49,19 @@ def _estimate(history: History, capacity: int, base_seconds: float) -> Estimate:
 
 
 def _serves_failed_request(history: History) -> bool | None:
-    if (room := history.room) is None:
+    if (capacity := history.capacity) is None:
         return None
-    failure, pool = history.events[room.event], DryRun(room.bytes)
+    failure, pool = history.events[capacity.event], DryRun(capacity.bytes)
     try:
-        _peak_held(pool, _requests(history, room.event))
-        pool.allocate(np.iinfo(np.int64).min, int(failure["bytes"]))  # a full pool uses any lane
+        _peak_held(pool, _requests(history, capacity.event))
+        pool.allocate(np.iinfo(np.int64).min, int(failure["bytes"]))  # any stream will do
     except MemoryError:
         return False
     return True
 
 
 def _requests(history: History, until: int) -> _Requests:
-    """A graph's pool or a MemPool keeps its segments under us too, so they replace its blocks."""
+    """Graph pools and MemPools keep whole segments under rmm_ext too, so request the segments."""
     events, private = history.events[:until], history.private_segments
     kind, address = events["kind"], events["address"].astype(np.int64)
     is_request = np.isin(kind, (Kind.LIVE, Kind.ALLOCATE, Kind.FREE))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from rmm_ext._trace import Kind
-from rmm_ext._trace.events import EVENT, Events
-from rmm_ext._trace.reader import BYTES_LIMIT
+from rmm_ext._trace.format import Kind
+from rmm_ext._trace.format.events import EVENT, Events
+from rmm_ext._trace.format.reader import BYTES_LIMIT
 from rmm_ext._trace.snapshot.tables import Action, Device, Rows
 
 _ALIGNMENT = 512  # of both allocators' blocks
@@ -16,8 +16,8 @@ _LEAST_ALLOCATIONS = 8  # torch's older call keeps one entry by default
 
 
 @dataclass(frozen=True)
-class Room:
-    """What the last failure tells: PyTorch could have had `bytes`, and `event` did not fit."""
+class Capacity:
+    """At the last failed request, `event`, the held and the free memory added up to `bytes`."""
 
     bytes: int
     event: int
@@ -25,12 +25,12 @@ class Room:
 
 @dataclass(frozen=True)
 class History:
-    """Of one device."""
+    """The events of one device."""
 
     events: Events  # the older blocks, the bytes held at the start, and then what happened
     start: int  # the index of what happened first
     private_segments: Rows  # by address; `time` is the index of the event that made each, or -1
-    room: Room | None
+    capacity: Capacity | None
     agrees_with_end: bool
     is_timed: bool
 
@@ -40,7 +40,7 @@ class History:
 
     @property
     def is_too_short(self) -> bool:
-        """To show growth. A short one will do if it is the whole job's."""
+        """Whether it cannot show growth. A short history is enough if it covers the whole job."""
         count = int((self.events["kind"] == Kind.ALLOCATE).sum())
         return count < (_LEAST_ALLOCATIONS if self.start > 1 else 1)
 
@@ -75,12 +75,15 @@ def rebuild(index: int, device: Device, time_zero: int) -> History:
     )
     events["bytes"][is_total] = held[is_total[start - 1 :]]
     events["address"][~is_block] = 0
-    private, room = _private_segments(rows, end, start), _room(rows, held[1:], start)
-    return History(events, start, private, room, agrees, _has_times(rows))
+    private, capacity = (
+        _private_segments(rows, end, start),
+        _capacity_at_failure(rows, held[1:], start),
+    )
+    return History(events, start, private, capacity, agrees, _has_times(rows))
 
 
 def _has_times(rows: Rows) -> bool:
-    """Those of torch 2.1 have none."""
+    """Snapshots of torch 2.1 have no times."""
     return bool((rows["time"] > 0).any())
 
 
@@ -96,7 +99,7 @@ def _with_one_free_each(rows: Rows) -> Rows:
 
 
 def _older_blocks(rows: Rows, last_blocks: Rows) -> tuple[Rows, bool]:
-    """Those that are freed without having been allocated, and those that no event touches.
+    """The blocks that predate the history: freed in it but never allocated, or never in it.
 
     Also returns whether the events then lead to the blocks at the end.
     """
@@ -136,12 +139,12 @@ def _private_segments(rows: Rows, end: Rows, start: int) -> Rows:
     return segments
 
 
-def _room(rows: Rows, held: npt.NDArray[np.int64], start: int) -> Room | None:
+def _capacity_at_failure(rows: Rows, held: npt.NDArray[np.int64], start: int) -> Capacity | None:
     if not len(failures := np.flatnonzero(rows["action"] == Action.FAIL)):
         return None
     last = int(failures[-1])
     free_bytes, requested = int(rows["address"][last]), int(rows["bytes"][last])
-    # With that much free, it was a memory fraction that refused, and its limit is not told.
+    # If enough was free, a memory fraction refused it, and the snapshot lacks that limit.
     if not 0 <= free_bytes < min(requested, BYTES_LIMIT):
         return None
-    return Room(int(held[last]) + free_bytes, last + start)
+    return Capacity(int(held[last]) + free_bytes, last + start)

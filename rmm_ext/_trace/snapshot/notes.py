@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace import Kind
-from rmm_ext._trace.snapshot.confinement import Overrun
+from rmm_ext._trace.analysis.usage import Usage
+from rmm_ext._trace.format import Kind
 from rmm_ext._trace.snapshot.history import History
-from rmm_ext._trace.usage import Usage
+from rmm_ext._trace.snapshot.limits import LimitExceeded
 
 if TYPE_CHECKING:
     from rmm_ext._trace.snapshot.estimate import Estimate
@@ -33,20 +33,20 @@ def _replay(history: History, usage: Usage, devices: int) -> str:
         ours = estimate(history, max(theirs, live), devices)
     except ImportError as error:  # the pool's library links to RMM's
         return f"{opening}. Not replayed: {error}"
-    except Overrun as error:
+    except LimitExceeded as error:
         return f"{opening}. The replay was given up: it {error}."
     if usage.has_history:
         sentences = [f"{opening} at the peak; rmm_ext would hold {_amount(ours, theirs, live)}."]
-        sentences += _head_start(history, theirs)
+        sentences += _cached_at_start(history, theirs)
     else:
         sentences = [
             f"{opening}; rmm_ext would hold {format_bytes(ours.most_held_bytes)} for those blocks "
             "alone, and more for any earlier peak."
         ]
-    if history.room:
+    if history.capacity:
         outcome = "have served" if ours.serves_failed_request else "also have refused"
         sentences.append(
-            f"In the {format_bytes(history.room.bytes)} that PyTorch could have, rmm_ext would "
+            f"In the {format_bytes(history.capacity.bytes)} that PyTorch could have, rmm_ext would "
             f"{outcome} the last request that failed."
         )
     return " ".join(sentences)
@@ -55,7 +55,7 @@ def _replay(history: History, usage: Usage, devices: int) -> str:
 def _amount(ours: "Estimate", theirs: int, live: int) -> str:
     bounds = sorted({ours.least_held_bytes, ours.most_held_bytes})
     text = " to ".join(map(format_bytes, bounds))
-    if theirs >= live > 0:  # or PyTorch's figure is not to be trusted
+    if theirs >= live > 0:  # otherwise PyTorch's figure is inconsistent
         text += f" ({' to '.join(_change(bound, theirs) for bound in bounds)})"
     return text + (", depending on how its streams overlap" if len(bounds) > 1 else "")
 
@@ -65,7 +65,7 @@ def _change(ours: int, theirs: int) -> str:
     return f"{abs(percent):.1f}% {'less' if percent < 0 else 'more'}" if percent else "no gain"
 
 
-def _head_start(history: History, peak_held: int) -> Iterator[str]:
+def _cached_at_start(history: History, peak_held: int) -> Iterator[str]:
     *older, held = history.events["bytes"][: history.start].tolist()
     if (idle := held - sum(older)) > _NOTABLE_SHARE * peak_held:
         yield (
@@ -77,15 +77,15 @@ def _head_start(history: History, peak_held: int) -> Iterator[str]:
 def _gaps(history: History, usage: Usage) -> Iterator[str]:
     events = history.events
     older = events[: history.start - 1]
-    nameless = int(older["bytes"][older["origin"] == 0].sum())
+    without_stack = int(older["bytes"][older["origin"] == 0].sum())
     if not history.has_allocations:
         yield f"there is no history, so a leak or a spike would not show. {_RECORD}."
     elif not events["origin"][events["kind"] == Kind.ALLOCATE].any():
         yield f"the history has no stacks, so no line can be named. {_RECORD}, with its defaults."
-    elif nameless > _NOTABLE_SHARE * usage.peak.live_bytes:
+    elif without_stack > _NOTABLE_SHARE * usage.peak.live_bytes:
         yield (
-            f"{format_bytes(nameless)} in blocks older than the history have no stack. {_RECORD}, "
-            "with room in max_entries."
+            f"{format_bytes(without_stack)} in blocks older than the history have no stack. "
+            f"{_RECORD}, with room in max_entries."
         )
     if history.has_allocations and not usage.has_history:
         yield "the history is too short to show a leak or a spike. Record several steps."

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from rmm_ext._base.sites import Frame
-from rmm_ext._trace.events import Origin
-from rmm_ext._trace.reader import MAX_TEXT, NUMBER_LIMIT, printable
+from rmm_ext._trace.format.events import Origin
+from rmm_ext._trace.format.reader import MAX_TEXT, NUMBER_LIMIT, printable
 
 # A script without a suffix, a notebook's cell or "<string>", and not a header such as <thread>.
 _OTHER_PYTHON_FILE = re.compile(r"<.*|(.*[/\\])?[^/\\.?]+|.*\.(ipynb|pyw)")
@@ -15,7 +15,7 @@ _ENGINE = "torch::autograd::Engine::evaluate_function("  # it sums gradients out
 
 
 class Origins:
-    """A pickle can repeat an object for two bytes, so each is read once, and then known by its id.
+    """Reads each object once and caches it by id, since a small pickle can repeat it very often.
 
     The snapshot must outlive this.
     """

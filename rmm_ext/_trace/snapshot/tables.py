@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from rmm_ext._trace.events import Origin
-from rmm_ext._trace.reader import BYTES_LIMIT, DEVICE_LIMIT
+from rmm_ext._trace.format.events import Origin
+from rmm_ext._trace.format.reader import BYTES_LIMIT, DEVICE_LIMIT
 from rmm_ext._trace.snapshot.origins import Origins
-from rmm_ext._trace.snapshot.unpickling import SMALLER, SOURCE, Refusal
+from rmm_ext._trace.snapshot.unpickling import SMALLER, SOURCE, SnapshotError
 
 MAX_ENTRIES = 20_000_000  # of the histories, with the segments and their blocks
 
@@ -89,19 +89,23 @@ def _parts(snapshot: object) -> tuple[list[Any], list[list[Any]]]:
     if isinstance(snapshot, list):  # as torch.cuda.memory_snapshot() returns
         snapshot = {"segments": snapshot} if snapshot and _has_blocks(snapshot[0]) else None
     if not isinstance(snapshot, dict) or not isinstance(snapshot.get("segments"), list):
-        raise Refusal(f"a pickle, but not a PyTorch memory snapshot: it has no segments. {SOURCE}")
+        raise SnapshotError(
+            f"a pickle, but not a PyTorch memory snapshot: it has no segments. {SOURCE}"
+        )
     segments, histories = snapshot["segments"], snapshot.get("device_traces") or []
     if not isinstance(histories, list) or not all(isinstance(h, list) for h in histories):
         raise _damaged("device_traces")
     if len(histories) > DEVICE_LIMIT:
-        raise Refusal(f"it has over {DEVICE_LIMIT} devices, which is the limit. {SOURCE}")
+        raise SnapshotError(f"it has over {DEVICE_LIMIT} devices, which is the limit. {SOURCE}")
     # Shared lists would let a small file stand for any number of entries.
     lists = [*histories, *(segment["blocks"] for segment in segments if _has_blocks(segment))]
     filled = [id(entries) for entries in lists if entries]
     if len(set(filled)) < len(filled):
-        raise Refusal(f"damaged: it lists the same blocks or history twice. {SOURCE}")
+        raise SnapshotError(f"damaged: it lists the same blocks or history twice. {SOURCE}")
     if (count := len(segments) + sum(map(len, lists))) > MAX_ENTRIES:
-        raise Refusal(f"it has {count:,} entries, and the limit is {MAX_ENTRIES:,}. {SMALLER}")
+        raise SnapshotError(
+            f"it has {count:,} entries, and the limit is {MAX_ENTRIES:,}. {SMALLER}"
+        )
     return segments, histories
 
 
@@ -119,9 +123,9 @@ def _segment_rows(segment: Any, origins: Origins) -> Iterator[tuple[int, ...]]:
     for block in segment["blocks"]:
         address, size = _number(block.get("address", address)), _number(block["size"])
         if block["state"] != "inactive":
-            told = block["history"][0] if block.get("history") else block  # before torch 2.1
+            record = block["history"][0] if block.get("history") else block  # before torch 2.1
             requested = block.get("requested_size") or size
-            yield Action.BLOCK, address, requested, stream, 0, origins.number(told.get("frames"))
+            yield Action.BLOCK, address, requested, stream, 0, origins.number(record.get("frames"))
         address += size
 
 
@@ -150,7 +154,7 @@ def _checked(numbers: "array[int]", name: str) -> Rows:
     signs = np.isin(rows["action"], _HELD).astype(float) - (rows["action"] == Action.SHRINK)
     out_of_range |= np.abs(np.cumsum(signs * rows["bytes"])) >= BYTES_LIMIT
     if (out_of_range | (rows["bytes"] < 0)).any():
-        raise Refusal(f"damaged: a size or an address in {name} is out of range. {SOURCE}")
+        raise SnapshotError(f"damaged: a size or an address in {name} is out of range. {SOURCE}")
     return rows
 
 
@@ -160,5 +164,5 @@ def _number(value: object) -> int:
     return value
 
 
-def _damaged(place: str) -> Refusal:
-    return Refusal(f"damaged: {place} lacks a field, or has one of the wrong type. {SOURCE}")
+def _damaged(place: str) -> SnapshotError:
+    return SnapshotError(f"damaged: {place} lacks a field, or has one of the wrong type. {SOURCE}")

@@ -1,4 +1,4 @@
-"""Opens a pickle that nobody has vouched for."""
+"""Opens an untrusted pickle."""
 
 import gc
 import os
@@ -6,8 +6,8 @@ import pickle
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
-from rmm_ext._trace.reader import printable
-from rmm_ext._trace.snapshot.confinement import allowance
+from rmm_ext._trace.format.reader import printable
+from rmm_ext._trace.snapshot.limits import resource_limits
 
 MAX_FILE_BYTES = 1 << 30
 SOURCE = "Snapshots are written by torch.cuda.memory._dump_snapshot()."
@@ -27,14 +27,14 @@ _PACKED = {
 }
 
 
-class Refusal(Exception):
+class SnapshotError(Exception):
     """Says what is wrong with a file and what to do about it, without naming it."""
 
 
 class _PlainData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         named = printable(f"{module[:100]}.{name[:100]}")
-        raise Refusal(
+        raise SnapshotError(
             f"refused: it names the global {named}, which could run code, and a memory snapshot "
             f"holds only plain data. {SOURCE}"
         )
@@ -46,16 +46,16 @@ def load(path: Path) -> object:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         _check_ends(file, size)
-        with allowance(
+        with resource_limits(
             cpu_seconds=_BASE_SECONDS + _SECONDS_PER_MIB * size / (1 << 20),
             memory_bytes=_BASE_BYTES + _BYTES_PER_BYTE * size,
         ):
             try:
                 return _PlainData(file).load()
-            except (Refusal, MemoryError, OSError):
+            except (SnapshotError, MemoryError, OSError):
                 raise
             except Exception:  # a bad pickle raises nearly any type
-                raise Refusal(
+                raise SnapshotError(
                     f"near byte {file.tell():,}: the pickle is damaged or cut short. Copy it again "
                     "in binary mode."
                 ) from None
@@ -65,15 +65,17 @@ def _check_ends(file: BinaryIO, size: int) -> None:
     """Finds most wrong files without reading them."""
     head = file.read(32)
     if not head:
-        raise Refusal("the file is empty. Copy it again, once the job has written it.")
+        raise SnapshotError("the file is empty. Copy it again, once the job has written it.")
     if not head.startswith(pickle.PROTO):
         hint = next((hint for start, hint in _PACKED.items() if head.startswith(start)), SOURCE)
-        raise Refusal(f"not a PyTorch memory snapshot. {hint}")
+        raise SnapshotError(f"not a PyTorch memory snapshot. {hint}")
     if size > MAX_FILE_BYTES:
-        raise Refusal(f"it has {size:,} bytes, and the limit for a snapshot is 1 GiB. {SMALLER}")
+        raise SnapshotError(
+            f"it has {size:,} bytes, and the limit for a snapshot is 1 GiB. {SMALLER}"
+        )
     file.seek(max(0, size - 8))
     if not file.read().rstrip().endswith(pickle.STOP):
-        raise Refusal(
+        raise SnapshotError(
             f"cut short after {size:,} bytes, or not a memory snapshot: it does not end as a "
             "pickle does. Copy it again, once the job has written it."
         )

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, NoReturn
 import numpy as np
 
 from rmm_ext._base.sites import Frame
-from rmm_ext._trace import MAGIC, NOT_IN_TRACES, VERSION, Gpu, Kind, Process
-from rmm_ext._trace.events import EVENT, STRETCH, Events, Origin, Stretches
+from rmm_ext._trace.format import MAGIC, NOT_IN_TRACES, VERSION, Gpu, Kind, Process
+from rmm_ext._trace.format.events import EVENT, STRETCH, Events, Origin, Stretches
 
 MAX_CHUNK_BYTES = 16 << 20
 MAX_DESCRIPTION_BYTES = 1 << 20
@@ -26,7 +26,7 @@ TIME_LIMIT = 1 << 62
 NUMBER_LIMIT = 1 << 31
 TOTAL_LIMIT = 1 << 63
 
-_TOTALS = ("wall_ms", "driver_calls", "allocations", "capacity")
+_LARGE_FIELDS = ("wall_ms", "driver_calls", "allocations", "capacity")
 _DEVICES = frozenset(map(str, range(DEVICE_LIMIT)))
 _EVENT_BYTES = {1: 36, 2: EVENT.itemsize}  # by version; each adds fields at the end
 _CHUNK_HEADER = struct.Struct("<4sIII")
@@ -50,7 +50,7 @@ class TraceReader:
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
-        """Inside, each reading is of the same file, though a running job may replace it."""
+        """Keeps the file open, so that it can be read twice even if a running job replaces it."""
         with self.path.open("rb") as self._pinned:
             try:
                 yield
@@ -70,7 +70,7 @@ class TraceReader:
                     batch += payload
                     self._may_have_past = False
                 else:
-                    self._note(tag, payload, offset)
+                    self._read_metadata(tag, payload, offset)
                 self.complete = tag == b"DONE"
                 # Capping the chunks too bounds `places` when each holds a single event.
                 if len(batch) >= size * self._event_bytes or len(places) >= 1 << 16:
@@ -106,7 +106,7 @@ class TraceReader:
             if len(payload) < length:
                 return
             if zlib.crc32(payload) != checksum:
-                # Events often end in zeros of their own, so ask for more than one holds.
+                # A sound event can end in zeros, so require a whole event of them.
                 if payload and _ends_in_zeros(payload[-self._event_bytes :], file):
                     return
                 self._damaged(offset, f"a chunk of {length} bytes fails its checksum")
@@ -115,9 +115,9 @@ class TraceReader:
                 self._on_progress(len(header) + length)
             yield tag, payload, offset
 
-    def _note(self, tag: bytes, payload: bytes, offset: int) -> None:
+    def _read_metadata(self, tag: bytes, payload: bytes, offset: int) -> None:
         if tag == b"INFO":
-            self._describe(payload, offset)
+            self._read_description(payload, offset)
         elif tag == b"FRAM":
             line, file, function = self._numbers_and_texts(payload, 1, offset)
             self._frames.append(Frame(file, line[0], function))
@@ -128,7 +128,7 @@ class TraceReader:
                 self._damaged(offset, "an origin has an unknown frame")
             self.origins.append(Origin(tuple(self._frames[n] for n in numbers[1:]), node, region))
         elif tag == b"PAST":
-            self._remember(payload, offset)
+            self._read_past(payload, offset)
 
     def _numbers_and_texts(
         self, payload: bytes, count: int, offset: int
@@ -140,7 +140,7 @@ class TraceReader:
         texts = [printable(text.decode(errors="replace")[-MAX_TEXT:]) for text in (first, second)]
         return struct.unpack_from(f"<{count}I", payload), texts[0], texts[1]
 
-    def _remember(self, payload: bytes, offset: int) -> None:
+    def _read_past(self, payload: bytes, offset: int) -> None:
         if not self._may_have_past or len(payload) % STRETCH.itemsize:
             self._damaged(offset, "the summary of earlier events is misplaced or cut short")
         past = np.frombuffer(payload, STRETCH)
@@ -183,7 +183,7 @@ class TraceReader:
             f"release reads up to version {VERSION}. Upgrade rmm-ext to open it."
         )
 
-    def _describe(self, payload: bytes, offset: int) -> None:
+    def _read_description(self, payload: bytes, offset: int) -> None:
         if len(payload) > MAX_DESCRIPTION_BYTES:
             self._damaged(offset, "the description is over the 1 MiB limit")
         try:
@@ -192,10 +192,10 @@ class TraceReader:
             values = None
         if not isinstance(values, dict):
             self._damaged(offset, "the description is not a JSON object")
-        told = self._plain_fields(Process, values, offset)
+        known = self._plain_fields(Process, values, offset)
         if (gpus := values.get("gpus")) is not None:
-            told["gpus"] = self._gpus(gpus, offset)
-        self.process = replace(self.process, **told)
+            known["gpus"] = self._gpus(gpus, offset)
+        self.process = replace(self.process, **known)
 
     def _gpus(self, gpus: object, offset: int) -> dict[int, Gpu]:
         if not isinstance(gpus, dict) or not all(
@@ -207,17 +207,17 @@ class TraceReader:
     def _plain_fields(
         self, record: type[Process | Gpu], values: dict[str, Any], offset: int
     ) -> dict[str, Any]:
-        told: dict[str, Any] = {}
+        known: dict[str, Any] = {}
         for field in fields(record):
             if field.name in ("gpus", *NOT_IN_TRACES) or (value := values.get(field.name)) is None:
                 continue
-            limit = TOTAL_LIMIT if field.name in _TOTALS else NUMBER_LIMIT
+            limit = TOTAL_LIMIT if field.name in _LARGE_FIELDS else NUMBER_LIMIT
             if field.type is str and isinstance(value, str):
                 value = printable(value[:MAX_TEXT])
             elif field.type is str or type(value) is not int or not 0 <= value < limit:
                 self._damaged(offset, f"the description's {field.name!r} is not valid")
-            told[field.name] = value
-        return told
+            known[field.name] = value
+        return known
 
     def _checked(self, batch: bytearray, places: list[tuple[int, int]]) -> Events:
         rows = np.frombuffer(batch, np.uint8).reshape(-1, self._event_bytes)

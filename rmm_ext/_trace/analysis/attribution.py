@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rmm_ext._base.sites import Holding, Site, gather_sites, library_of
-from rmm_ext._trace.blocks import Indices
-from rmm_ext._trace.events import Events, Origin
+from rmm_ext._trace.analysis.blocks import Indices
+from rmm_ext._trace.format.events import Events, Origin
 
 # These bound what is kept for each rank of a large job.
 LISTED_SITES = 5
@@ -23,14 +23,14 @@ class Source(NamedTuple):
 
 
 class Amount(NamedTuple):
-    """`bytes` and `blocks` are estimates from the samples. Every block knows its region."""
+    """`bytes` and `blocks` are estimated from samples. `exact_bytes` is for regions' totals."""
 
     bytes: float = 0
     blocks: float = 0
     exact_bytes: float = 0
 
 
-Census = dict[Source, Amount]
+Attribution = dict[Source, Amount]
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Breakdown:
     sites: tuple[Site, ...] = ()
     regions: tuple[tuple[str, int], ...] = ()
     stacks: tuple[tuple[str, Holding], ...] = ()  # each with its region
-    bytes: int = 0  # of all stacks, also those left out
+    bytes: int = 0  # of all stacks, including those that are not listed
     is_estimate: bool = False
 
 
-def take(history: Events, live: Indices) -> Census:
+def of_blocks(history: Events, live: Indices) -> Attribution:
     live = live[(history["origin"][live] != 0) | (history["weight"][live] != 0)]
     keys = history["origin"][live].astype(np.int64) << 1 | history["is_torch"][live]
     sizes, weights = history["bytes"][live].astype(float), history["weight"][live]
@@ -56,7 +56,7 @@ def take(history: Events, live: Indices) -> Census:
     return dict(zip(sources, map(Amount, *sums), strict=True))
 
 
-def growth(before: Census, after: Census) -> Census:
+def increase(before: Attribution, after: Attribution) -> Attribution:
     changes = ((source, after[source], before.get(source, Amount())) for source in after)
     return {
         source: Amount(*(max(a - b, 0) for a, b in zip(now, then, strict=True)))
@@ -65,15 +65,15 @@ def growth(before: Census, after: Census) -> Census:
     }
 
 
-def with_block(census: Census, source: Source, size: int) -> Census:
-    old = census.get(source, Amount())
-    return census | {source: Amount(old.bytes + size, old.blocks + 1, old.exact_bytes + size)}
+def with_block(attribution: Attribution, source: Source, size: int) -> Attribution:
+    old = attribution.get(source, Amount())
+    return attribution | {source: Amount(old.bytes + size, old.blocks + 1, old.exact_bytes + size)}
 
 
-def break_down(census: Census, origins: Sequence[Origin]) -> Breakdown:
+def break_down(attribution: Attribution, origins: Sequence[Origin]) -> Breakdown:
     regions: Counter[str] = Counter()
     stacks = []
-    for (origin, is_torch), amount in census.items():
+    for (origin, is_torch), amount in attribution.items():
         frames, node, region = origins[origin]
         if region and amount.exact_bytes:
             regions[region] += round(amount.exact_bytes)
@@ -86,5 +86,5 @@ def break_down(census: Census, origins: Sequence[Origin]) -> Breakdown:
         tuple(regions.most_common(LISTED_REGIONS)),
         tuple(stacks[:DRAWN_STACKS]),
         sum(holding.bytes for _, holding in stacks),
-        any(amount.bytes > amount.exact_bytes for amount in census.values()),
+        any(amount.bytes > amount.exact_bytes for amount in attribution.values()),
     )

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 from rmm_ext._base.sites import Site, package_of
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace.row import Row, duration
-from rmm_ext._trace.trend import Climb
-from rmm_ext._trace.usage import Ruling, Verdict
+from rmm_ext._trace.analysis.trend import Growth
+from rmm_ext._trace.analysis.usage import Verdict, VerdictKind
+from rmm_ext._trace.report.row import Row, duration
 
 _LISTED_CALLERS = 3
-_FEW_SAMPLES = 10 / 4096  # of the capacity
+_FEW_SAMPLES = 10 / 4096  # of the capacity: fewer bytes than this have under ten samples
 _CURES = {
-    Ruling.LEAK: "Find what keeps these blocks: a list, a cache, a hook, or a result that still "
-    "has its graph. Keep .item() or .detach().cpu() instead, and evaluate under torch.no_grad().",
-    Ruling.SPIKE: "Limit or split the largest batches, and evaluate under torch.no_grad().",
-    Ruling.TOO_LARGE: "Use a smaller batch, activation checkpointing, a lower precision or "
+    VerdictKind.LEAK: "Find what keeps these blocks: a list, a cache, a hook, or a result that "
+    "still has its graph. Keep .item() or .detach().cpu() instead, and evaluate under "
+    "torch.no_grad().",
+    VerdictKind.SPIKE: "Limit or split the largest batches, and evaluate under torch.no_grad().",
+    VerdictKind.TOO_LARGE: "Use a smaller batch, activation checkpointing, a lower precision or "
     "sharding, and torch.no_grad() wherever no gradient is needed.",
 }
 
@@ -29,28 +30,28 @@ class Statement:
 
     @property
     def sites(self) -> list[Site]:
-        return _blamed(self.verdict)
+        return _notable_sites(self.verdict)
 
 
-def state(row: Row, verdict: Verdict) -> Statement:
+def explain(row: Row, verdict: Verdict) -> Statement:
     size, where = format_bytes(verdict.bytes), _where(verdict)
-    if verdict.climb:
-        text = _leak(row, verdict, verdict.climb)
-    elif verdict.ruling is Ruling.SPIKE:
-        time = row.usage.last_failure.moment.time if row.usage.last_failure else row.usage.peak.time
+    if verdict.growth:
+        text = _leak(row, verdict, verdict.growth)
+    elif verdict.kind is VerdictKind.SPIKE:
+        time = row.usage.last_failure.state.time if row.usage.last_failure else row.usage.peak.time
         text = (
             f"at {row.when(time)} it {'failed to get' if verdict.failed else 'took'} {size} more "
             f"than its usual peak of {format_bytes(verdict.usual_bytes)}{where}."
         )
-    elif verdict.ruling is Ruling.TOO_LARGE:
+    elif verdict.kind is VerdictKind.TOO_LARGE:
         text = f"it needed at least {size}{_of_capacity(row)}{where}."
         if row.capacity and verdict.bytes < 0.85 * row.capacity:
             text += " That alone would fit: look for other processes, or memory kept for graphs."
-    elif verdict.ruling is Ruling.UNKNOWN:
+    elif verdict.kind is VerdictKind.UNKNOWN:
         text = f"one moment cannot tell whether it grows. It had {size}{_of_capacity(row)}{where}."
     else:
-        ended = verdict.ended_climb
-        opening = "it" if verdict.doubtful_bytes or ended else "no lasting growth. It"
+        ended = verdict.ended_growth
+        opening = "it" if verdict.possible_leak_bytes or ended else "no lasting growth. It"
         text = f"{opening} peaked at {size}{_room_at_peak(row)}{where}."
         if ended:
             text += (
@@ -61,29 +62,29 @@ def state(row: Row, verdict: Verdict) -> Statement:
             text += f" Before the kept events, it had {format_bytes(row.usage.dropped_peak_bytes)}."
     if verdict.failed and not row.usage.has_history:
         text += " Without more history, a leak or a spike would look the same."
-    if verdict.doubtful_bytes:
+    if verdict.possible_leak_bytes:
         text += (
-            f" It rose steadily by {format_bytes(verdict.doubtful_bytes)}, which may be a leak: "
-            "record it on the pool, with stacks, to tell."
+            f" It rose steadily by {format_bytes(verdict.possible_leak_bytes)}, which may be a "
+            "leak: record it on the pool, with stacks, to tell."
         )
-    elif verdict.ruling.is_grave and not where:
+    elif verdict.kind.is_problem and not where:
         text += " To see the lines, record it on the pool with `--stacks all`."
-    elif verdict.ruling in (Ruling.LEAK, Ruling.SPIKE) and _has_few_samples(row, verdict):
+    elif verdict.kind in (VerdictKind.LEAK, VerdictKind.SPIKE) and _has_few_samples(row, verdict):
         text += " So few bytes have few samples: confirm the lines with `--stacks all`."
-    return Statement(row, verdict, text, _CURES.get(verdict.ruling, ""))
+    return Statement(row, verdict, text, _CURES.get(verdict.kind, ""))
 
 
-def most_telling(rows: Sequence[Row], limit: int) -> tuple[list[Statement], str]:
-    """The gravest verdicts, then the largest of the other ranks; and a sentence on the rest."""
+def most_important(rows: Sequence[Row], limit: int) -> tuple[list[Statement], str]:
+    """The worst problems and the largest healthy rank, and a sentence about the other verdicts."""
     found = [(row, verdict) for row in rows for verdict in row.usage.verdicts if not row.is_stray]
     found += [(r, v) for r in rows for v in r.usage.verdicts if r.is_stray and v.failed]
-    found.sort(key=lambda pair: _gravity(pair[0].usage.verdicts[0]))  # a rank's stay in order
-    grave = [pair for pair in found if pair[1].ruling.is_grave]
-    others = sorted(found[len(grave) :], key=lambda pair: -pair[1].bytes)
-    shown = grave[:limit] + others[:1]
+    found.sort(key=lambda pair: _severity(pair[0].usage.verdicts[0]))  # stable within a rank
+    problems = [pair for pair in found if pair[1].kind.is_problem]
+    others = sorted(found[len(problems) :], key=lambda pair: -pair[1].bytes)
+    shown = problems[:limit] + others[:1]
     left = len(found) - len(shown)
     rest = f"The table has {left:,} more verdict{'s' * (left > 1)}." if left else ""
-    return [state(*pair) for pair in shown], rest
+    return [explain(*pair) for pair in shown], rest
 
 
 def short_place(file: str, line: int, function: str) -> str:
@@ -110,29 +111,29 @@ def callers(site: Site) -> str:
     return ", from ".join(short_place(*frame) for frame in outer[:_LISTED_CALLERS])
 
 
-def _gravity(verdict: Verdict) -> tuple[bool, int]:
-    return not verdict.failed, list(Ruling).index(verdict.ruling)
+def _severity(verdict: Verdict) -> tuple[bool, int]:
+    return not verdict.failed, list(VerdictKind).index(verdict.kind)
 
 
 def _has_few_samples(row: Row, verdict: Verdict) -> bool:
     return verdict.holders.is_estimate and verdict.bytes < _FEW_SAMPLES * (row.capacity or 0)
 
 
-def _leak(row: Row, verdict: Verdict, climb: Climb) -> str:
-    elapsed = max(climb.end.time - climb.start.time, 1)
-    per_second = climb.bytes / elapsed * 1e9
+def _leak(row: Row, verdict: Verdict, growth: Growth) -> str:
+    elapsed = max(growth.end.time - growth.start.time, 1)
+    per_second = growth.bytes / elapsed * 1e9
     rate = (
         _rate(per_second) if row.is_timed else f"{format_bytes(per_second / 1e3)} in 1,000 events"
     )
     text = (
-        f"live memory grows by {rate}{_where(verdict)}. It rose by {format_bytes(climb.bytes)} "
-        f"between {row.when(climb.start.time)} and {row.when(climb.end.time)}."
+        f"live memory grows by {rate}{_where(verdict)}. It rose by {format_bytes(growth.bytes)} "
+        f"between {row.when(growth.start.time)} and {row.when(growth.end.time)}."
     )
     if verdict.failed:
         return f"{text} Then memory ran out."
     if not row.capacity:
         return text
-    on_card = min(climb.top.bytes, climb.top.held or climb.top.bytes)  # without what is paused
+    on_card = min(growth.top.bytes, growth.top.held or growth.top.bytes)  # without what is paused
     seconds = max(row.capacity - on_card, 0) / per_second
     left = duration(seconds, digits=1) if row.is_timed else f"{seconds * 1e6:,.0f} events"
     return f"{text} At this rate, its {format_bytes(row.capacity)} will be full within {left}."
@@ -145,8 +146,8 @@ def _rate(per_second: float) -> str:
     return f"{format_bytes(per_second * 3600)} an hour"
 
 
-def _blamed(verdict: Verdict) -> list[Site]:
-    """Without the noise of sampling. A line goes before a node, unless that holds far more."""
+def _notable_sites(verdict: Verdict) -> list[Site]:
+    """Drops sampling noise. A line comes before an autograd node unless that holds far more."""
     sites = verdict.holders.sites
     kept = [site for site in sites if site.bytes >= sites[0].bytes / 50]
     return sorted(kept, key=lambda site: -site.bytes * (4 if site.file else 1))
@@ -156,7 +157,7 @@ def _where(verdict: Verdict) -> str:
     def share(site: Site) -> str:
         return f"{site.bytes / max(verdict.holders.bytes, verdict.bytes):.0%}"
 
-    sites = _blamed(verdict)
+    sites = _notable_sites(verdict)
     if not (site := next((site for site in sites if site.file or site.nodes), None)):
         return ""
     where = f"at {place(site)}" if site.file else f"in autograd's {site.nodes[0]}"

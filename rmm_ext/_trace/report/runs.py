@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace import OUR_POOL, TORCH_ALLOCATOR
-from rmm_ext._trace.reader import printable
-from rmm_ext._trace.usage import Trace
+from rmm_ext._trace.analysis.usage import Trace
+from rmm_ext._trace.format import OUR_POOL, TORCH_ALLOCATOR
+from rmm_ext._trace.format.reader import printable
 
 Run = list[Trace]
 
@@ -21,7 +21,7 @@ class Comparison:
 
 
 def split(traces: Sequence[Trace]) -> list[Run]:
-    """Each folder is a run, unless it adds further ranks to one, as a node's own folder does."""
+    """Each folder is a run, but folders with different ranks, as of several nodes, are joined."""
     folders: dict[Path, Run] = defaultdict(list)
     for trace in traces:
         folders[trace.path.parent.resolve()].append(trace)

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rmm_ext._native._recorder import TraceWriter
-from rmm_ext._trace import Kind, Process
-from rmm_ext._trace.recording import Destination, description
+from rmm_ext._trace.format import Kind, Process
+from rmm_ext._trace.format.recording import Destination, description
 
 PERIOD_MS = 50
 
-_ADDRESS = 1  # of the one block that stands for all: each allocation there ends the one before
+_ADDRESS = 1  # one block stands for all live bytes, and each sample replaces it
 
 
 class SampledTrace:
@@ -26,9 +26,9 @@ class SampledTrace:
         self._stopped = False
 
     def describe(self, process: Process) -> None:
-        self._process = told = replace(process, sample_ms=PERIOD_MS)
+        self._process = process = replace(process, sample_ms=PERIOD_MS)
         if self._writer:
-            self._write(lambda writer: writer.add_description(description(told)))
+            self._write(lambda writer: writer.add_description(description(process)))
 
     def add_sample(self, device: int, live_bytes: int, held_bytes: int) -> None:
         live = Kind.ALLOCATE if live_bytes else Kind.FREE, _ADDRESS, live_bytes

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from rmm_ext._base.sites import Holding, package_of
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace.census import Breakdown
-from rmm_ext._trace.wording import short_place
+from rmm_ext._trace.analysis.attribution import Breakdown
+from rmm_ext._trace.report.wording import short_place
 
 _LEAST_SHARE = 0.002
 _MOST_LEVELS = 24

@@ -1,20 +1,20 @@
-"""Which physical GPU each rank of a run used, and whether it had any business there."""
+"""Which physical GPU each rank of a run used, and whether that was a mistake."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from rmm_ext._trace.usage import Trace
+from rmm_ext._trace.analysis.usage import Trace
 
 
 class GpuMap:
     def __init__(self, traces: Sequence[Trace]) -> None:
-        # An early trace has only indices. If ranks of one host have the same index as their own,
-        # each was shown GPUs of its own, or else they shared one on purpose.
+        # An old trace has device indices and no UUIDs. If two ranks of a host both call one index
+        # their own, assume that each was shown different GPUs.
         claims: dict[tuple[str, int], set[int]] = defaultdict(set)
         for process in (trace.process for trace in traces):
             if process.device is not None and process.local_rank is not None:
                 claims[process.host, process.device].add(process.local_rank)
-        self._narrowed_hosts = {host for (host, _), ranks in claims.items() if len(ranks) > 1}
+        self._isolating_hosts = {host for (host, _), ranks in claims.items() if len(ranks) > 1}
 
         self._ranks_on_gpu: dict[Hashable, set[int | None]] = defaultdict(set)
         self._ranks_on_host: dict[str, set[int | None]] = defaultdict(set)
@@ -30,7 +30,7 @@ class GpuMap:
         return trace.process.gpu_name(device)
 
     def is_stray(self, trace: Trace, device: int) -> bool:
-        """A rank may use any GPU that it has to itself, unless it looks to be there by default."""
+        """Whether the rank used the GPU of another rank, or device 0 for lack of a choice."""
         process = trace.process
         if process.device in (None, device):
             return False
@@ -42,8 +42,8 @@ class GpuMap:
 
     def _has_own_indices(self, trace: Trace) -> bool:
         process = trace.process
-        is_early = not process.gpus and process.local_rank is not None
-        return is_early and process.host in self._narrowed_hosts
+        has_only_indices = not process.gpus and process.local_rank is not None
+        return has_only_indices and process.host in self._isolating_hosts
 
     def _key(self, trace: Trace, device: int) -> Hashable:
         gpu = trace.process.gpus.get(device)

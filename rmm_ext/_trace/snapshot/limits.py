@@ -1,4 +1,4 @@
-"""Runs work whose cost a file decides in a child process, where that cost can be limited."""
+"""Reads an untrusted file in a child process, whose time and memory can be limited."""
 
 import contextlib
 import multiprocessing
@@ -13,12 +13,12 @@ import psutil
 _T = TypeVar("_T")
 
 
-class Overrun(Exception):
+class LimitExceeded(Exception):
     """The work did not finish. The message says why, and follows "it"."""
 
 
 def in_child(work: Callable[[], _T]) -> _T:
-    """Returns or raises what `work` does, or raises `Overrun`."""
+    """Returns or raises what `work` does, or raises `LimitExceeded`."""
     forking = multiprocessing.get_context("fork")
     receiver, sender = forking.Pipe(duplex=False)
     child = forking.Process(target=_serve, args=(work, receiver, sender))
@@ -29,7 +29,7 @@ def in_child(work: Callable[[], _T]) -> _T:
             outcome: _T | Exception = receiver.recv()
         except (EOFError, OSError):
             child.join()
-            raise Overrun(_cause_of_death(child.exitcode)) from None
+            raise LimitExceeded(_cause_of_death(child.exitcode)) from None
         finally:
             child.kill()
             child.join()
@@ -39,7 +39,7 @@ def in_child(work: Callable[[], _T]) -> _T:
 
 
 @contextlib.contextmanager
-def allowance(*, cpu_seconds: float, memory_bytes: int) -> Iterator[None]:
+def resource_limits(*, cpu_seconds: float, memory_bytes: int) -> Iterator[None]:
     """Only for use `in_child`: running out of time ends the process."""
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     limit = psutil.Process().memory_info().vms + memory_bytes
@@ -61,7 +61,7 @@ def _serve(work: Callable[[], object], receiver: Connection, sender: Connection)
     try:
         outcome = work()
     except MemoryError:
-        outcome = Overrun("took more memory than its size allows, or than is free")
+        outcome = LimitExceeded("took more memory than its size allows, or than is free")
     except Exception as error:
         outcome = error
     sender.send(outcome)

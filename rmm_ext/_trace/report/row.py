@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rmm_ext._trace.usage import Trace, Usage
+from rmm_ext._trace.analysis.usage import Trace, Usage
 
 _TIME_UNITS = {"days": 86400, "h": 3600, "min": 60, "s": 1}
 
@@ -14,16 +14,16 @@ class Row:
     usage: Usage
     gpu: str  # the physical one, as far as the trace tells
     is_stray: bool
-    origin: int  # the earliest first event of its run; times are shown from here
+    start_time: int  # of the run's first event, from which times are shown
     is_outlier: bool = False
 
     def seconds(self, time: int) -> float:
-        return (time - self.origin) / 1e9
+        return (time - self.start_time) / 1e9
 
     def when(self, time: int) -> str:
         if self.is_timed:
             return duration(self.seconds(time))
-        return f"event {(time - self.origin) // 1000:,}"
+        return f"event {(time - self.start_time) // 1000:,}"
 
     @property
     def is_timed(self) -> bool:

@@ -1,6 +1,6 @@
 """What the analysis reads, whether it comes from a trace or from PyTorch's snapshot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rmm_ext._base.sites import Frame
-from rmm_ext._trace import Process
+from rmm_ext._trace.format import Process
 
 # docs/trace-format.md explains the fields.
 EVENT = np.dtype(
@@ -28,10 +28,10 @@ EVENT = np.dtype(
 Events = npt.NDArray[np.void]
 
 # A device's totals just before or after an allocation, which is counted from 0.
-MARK = np.dtype([(n, "<i8") for n in ("allocation", "time", "torch", "other", "held", "blocks")])
+TOTALS = np.dtype([(n, "<i8") for n in ("allocation", "time", "torch", "other", "held", "blocks")])
 # Allocations `start` to `end`, with the lowest live bytes before any, and the highest after any.
 STRETCH = np.dtype(
-    [("device", "<i8"), ("start", "<i8"), ("end", "<i8"), ("low", MARK), ("high", MARK)]
+    [("device", "<i8"), ("start", "<i8"), ("end", "<i8"), ("low", TOTALS), ("high", TOTALS)]
 )
 Stretches = npt.NDArray[np.void]
 
@@ -47,35 +47,24 @@ class Origin(NamedTuple):
 class Recording(Protocol):
     """One process's events. The attributes are final once `batches()` is exhausted."""
 
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def process(self) -> Process: ...
-
-    @property
-    def complete(self) -> bool: ...
-
-    @property
-    def origins(self) -> Sequence[Origin]:
-        """By the events' `origin`, and known before a batch uses them. The first is `Origin()`."""
-
-    @property
-    def past(self) -> Stretches:
-        """What is remembered of events that were dropped. It is known by the first batch."""
+    path: Path
+    process: Process
+    complete: bool
+    origins: list[Origin]  # indexed by the events' `origin`, and set before use; 0 is `Origin()`
+    past: Stretches  # the envelope of the events that --keep dropped, set by the first batch
 
     def batches(self, size: int) -> Iterator[Events]:
         """Yields all events in order, about `size` at a time, and no empty batch. Each call
         starts over."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class InMemory:
     """A `Recording` of events that are trusted to be within the format's limits."""
 
     path: Path
     process: Process
-    origins: Sequence[Origin]
+    origins: list[Origin]
     events: Events
     complete: bool = True
     past: Stretches = field(default_factory=lambda: np.empty(0, STRETCH))

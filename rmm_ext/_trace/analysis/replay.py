@@ -1,4 +1,4 @@
-"""Plays events back into totals, a timeline, what was live at telling moments, and a verdict."""
+"""Replays events into a timeline, the live blocks at the peak and at a failure, and a verdict."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from rmm_ext._trace import Kind, census, course, revisit
-from rmm_ext._trace.blocks import Indices, Passage, passages
-from rmm_ext._trace.course import Numbers
-from rmm_ext._trace.events import EVENT, Events, Origin, Recording, Stretches, joined
-from rmm_ext._trace.reader import LIVE_BYTES_LIMIT, TraceError, TraceReader
-from rmm_ext._trace.timeline import POINT, Points, thin
-from rmm_ext._trace.usage import Failure, Group, Moment, Usage
-from rmm_ext._trace.usage import Trace as Trace
-from rmm_ext._trace.verdict import Case, Evidence
+from rmm_ext._trace.analysis import attribution, envelope, reread
+from rmm_ext._trace.analysis.blocks import DeviceBatch, Indices, device_batches
+from rmm_ext._trace.analysis.envelope import Numbers
+from rmm_ext._trace.analysis.timeline import POINT, Points, thin
+from rmm_ext._trace.analysis.usage import Failure, Group, MemoryState, Usage
+from rmm_ext._trace.analysis.usage import Trace as Trace
+from rmm_ext._trace.analysis.verdict import Diagnosis, Evidence
+from rmm_ext._trace.format import Kind
+from rmm_ext._trace.format.events import EVENT, Events, Origin, Recording, Stretches, joined
+from rmm_ext._trace.format.reader import LIVE_BYTES_LIMIT, TraceError, TraceReader
 
 LISTED_GROUPS = 8
 LISTED_FAILURES = 50
@@ -37,73 +38,77 @@ def replay_recording(
 ) -> Trace:
     devices: dict[int, _DeviceReplay] = {}
     count = 0
-    for passage in passages(recording.batches(batch_size)):
-        device, last = passage.device, count + len(passage.events) - 1
+    for matched in device_batches(recording.batches(batch_size)):
+        device, last = matched.device, count + len(matched.events) - 1
         if device not in devices:
             past = recording.past[recording.past["device"] == device]
             devices[device] = _DeviceReplay(device, past, intervals)
         try:
-            devices[device].play(passage)
+            devices[device].play(matched)
         except OverflowError:
             raise TraceError(
                 f"{recording.path}: events {count} to {last}: damaged: they leave over "
                 f"1 PiB live on GPU {device}. Record the trace again."
             ) from None
         count = last + 1
-        del passage  # before the next is made
+        del matched  # to free it before the next batch is read
 
-    # A running job's file grows before the second reading.
+    # Take these now, since a running job's file may grow before it is read again.
     process, complete, origins = recording.process, recording.complete, recording.origins
     usages = [devices[device].finish(origins) for device in sorted(devices)]
-    cases = {
-        device: Case(devices.pop(device).evidence(has_blocks=not process.sample_ms), origins)
+    diagnoses = {
+        device: Diagnosis(devices.pop(device).evidence(has_blocks=not process.sample_ms), origins)
         for device in sorted(devices)
     }
-    revisit.answer(recording.batches(batch_size), {d: case.questions for d, case in cases.items()})
+    reread.answer(
+        recording.batches(batch_size), {d: diagnosis.queries for d, diagnosis in diagnoses.items()}
+    )
     for usage in usages:
-        usage.verdicts = cases.pop(usage.device).verdicts()
+        usage.verdicts = diagnoses.pop(usage.device).verdicts()
     return Trace(recording.path, process, complete, count, tuple(usages))
 
 
 class _DeviceReplay:
     def __init__(self, device: int, past: Stretches, intervals: int) -> None:
         self._usage = Usage(device)
-        self._past = self._course = past
+        self._past = self._envelope = past
         self._intervals = intervals
         self._latest: Points = np.zeros(1, POINT)
         self._has_stacks = False
-        self._peak = _Snapshot(Moment(), np.empty(0, EVENT), np.empty(0, np.intp))
-        self._failure: tuple[np.void, _Snapshot] | None = None
-        self._courses_to_failures: list[Stretches] = []  # the last, and the first
+        self._peak = _LiveBlocks(MemoryState(), np.empty(0, EVENT), np.empty(0, np.intp))
+        self._failure: tuple[np.void, _LiveBlocks] | None = None
+        self._envelopes_to_failures: list[Stretches] = []  # up to the last, and up to the first
 
-    def play(self, passage: Passage) -> None:
-        events, usage = passage.events, self._usage
+    def play(self, matched: DeviceBatch) -> None:
+        events, usage = matched.events, self._usage
         # Both begin with the totals before the first event.
-        points, blocks = self._points(passage), _block_counts(passage)
+        points, blocks = self._points(matched), _block_counts(matched)
 
-        def snapshot(event: int) -> _Snapshot:
-            live = passage.live_after(event)
+        def live_at(event: int) -> _LiveBlocks:
+            live = matched.live_after(event)
             time, torch, other, held = points[event + 1].item()
-            return _Snapshot(Moment(time, torch, other, held, len(live)), passage.history, live)
+            return _LiveBlocks(
+                MemoryState(time, torch, other, held, len(live)), matched.history, live
+            )
 
-        live_bytes = course.live(points[1:])
+        live_bytes = envelope.live(points[1:])
         if live_bytes.max() > LIVE_BYTES_LIMIT:
             raise OverflowError
         if live_bytes.max() > self._peak.totals.live_bytes:
-            self._peak = snapshot(int(live_bytes.argmax()))
+            self._peak = live_at(int(live_bytes.argmax()))
 
-        allocations = passage.allocations
+        allocations = matched.allocations
         if len(failed := np.flatnonzero(events["kind"] == Kind.OUT_OF_MEMORY)):
             usage.failures += len(failed)
             usage.failure_times += events["time"][failed[-LISTED_FAILURES:]].tolist()
             del usage.failure_times[:-LISTED_FAILURES]
-            self._failure = events[failed[-1]].copy(), snapshot(int(failed[-1]))
+            self._failure = events[failed[-1]].copy(), live_at(int(failed[-1]))
             last, first = (
-                course.extended(self._course, points, blocks, allocations[allocations < at] + 1)
+                envelope.extended(self._envelope, points, blocks, allocations[allocations < at] + 1)
                 for at in failed[[-1, 0]]
             )
-            self._courses_to_failures = [last, *(self._courses_to_failures[1:] or [first])]
-        self._course = course.extended(self._course, points, blocks, allocations + 1)
+            self._envelopes_to_failures = [last, *(self._envelopes_to_failures[1:] or [first])]
+        self._envelope = envelope.extended(self._envelope, points, blocks, allocations + 1)
         self._has_stacks |= bool(events["weight"].any())
 
         usage.peak_held_bytes = max(usage.peak_held_bytes, int(points["held"].max()))
@@ -116,12 +121,12 @@ class _DeviceReplay:
 
     def finish(self, origins: Sequence[Origin]) -> Usage:
         usage = self._usage
-        usage.allocations = course.length(self._course)
-        usage.peak = self._peak.moment(origins)
+        usage.allocations = envelope.length(self._envelope)
+        usage.peak = self._peak.state(origins)
         if self._failure:
-            event, snapshot = self._failure
+            event, live_at = self._failure
             request = int(event["bytes"]), bool(event["is_torch"])
-            usage.last_failure = Failure(*request, snapshot.moment(origins))
+            usage.last_failure = Failure(*request, live_at.state(origins))
         if not len(usage.timeline):
             usage.timeline, usage.first_time = self._latest, int(self._latest["time"][0])
         if len(self._past):
@@ -129,66 +134,66 @@ class _DeviceReplay:
         return usage
 
     def evidence(self, *, has_blocks: bool) -> Evidence:
-        size, found = self._peak.totals.live_bytes, self._peak.census
+        size, found = self._peak.totals.live_bytes, self._peak.attribution
         if self._failure:
-            event, snapshot = self._failure
-            size, found = snapshot.totals.live_bytes + int(event["bytes"]), snapshot.census
+            event, live_at = self._failure
+            size, found = live_at.totals.live_bytes + int(event["bytes"]), live_at.attribution
             if origin := int(event["origin"]):
-                source = census.Source(origin, bool(event["is_torch"]))
-                found = census.with_block(found, source, int(event["bytes"]))
-        first_kept = course.length(self._past)
-        courses = self._course, self._courses_to_failures
-        return Evidence(*courses, first_kept, size, found, self._has_stacks, has_blocks)
+                source = attribution.Source(origin, bool(event["is_torch"]))
+                found = attribution.with_block(found, source, int(event["bytes"]))
+        first_kept = envelope.length(self._past)
+        envelopes = self._envelope, self._envelopes_to_failures
+        return Evidence(*envelopes, first_kept, size, found, self._has_stacks, has_blocks)
 
     def _add_past(self) -> None:
         usage = self._usage
-        marks = np.concatenate([self._past["low"], self._past["high"]])
-        points = np.empty(len(marks), POINT)
+        extremes = np.concatenate([self._past["low"], self._past["high"]])
+        points = np.empty(len(extremes), POINT)
         for name in ("time", "torch", "other", "held"):
-            points[name] = marks[name]
+            points[name] = extremes[name]
         points["time"] = np.minimum(points["time"], usage.first_time)
         points = points[np.argsort(points["time"], kind="stable")]
         usage.kept_from, usage.first_time = usage.first_time, int(points["time"][0])
-        usage.dropped_peak_bytes = int(course.live(points).max())
+        usage.dropped_peak_bytes = int(envelope.live(points).max())
         usage.peak_held_bytes = max(usage.peak_held_bytes, int(points["held"].max()))
         usage.timeline = thin(joined(points, usage.timeline), self._intervals)
 
-    def _points(self, passage: Passage) -> Points:
-        history, carried, events = passage.history, passage.carried, passage.events
+    def _points(self, matched: DeviceBatch) -> Points:
+        history, carried, events = matched.history, matched.carried, matched.events
         points = np.empty(len(events) + 1, POINT)
         points[0] = latest = self._latest[0]
         points["time"][1:] = events["time"]
         sizes = events["bytes"].astype(np.int64)
         for owner, is_torch in (("other", 0), ("torch", 1)):
-            owned = passage.is_block & (history["is_torch"] == is_torch)
+            owned = matched.is_block & (history["is_torch"] == is_torch)
             change = np.where(owned[carried:], sizes, 0)
-            ended = np.flatnonzero(owned & (passage.ended_by < len(history)))
-            change[passage.ended_by[ended] - carried] -= history["bytes"][ended].astype(np.int64)
+            ended = np.flatnonzero(owned & (matched.ended_by < len(history)))
+            change[matched.ended_by[ended] - carried] -= history["bytes"][ended].astype(np.int64)
             points[owner][1:] = latest[owner] + np.cumsum(change)
-        told = np.where(events["kind"] == Kind.HELD, np.arange(len(events)), -1)
-        told = np.maximum.accumulate(told)
-        points["held"][1:] = np.where(told >= 0, sizes[told], latest["held"])
+        reported = np.where(events["kind"] == Kind.HELD, np.arange(len(events)), -1)
+        reported = np.maximum.accumulate(reported)
+        points["held"][1:] = np.where(reported >= 0, sizes[reported], latest["held"])
         return points
 
 
-def _block_counts(passage: Passage) -> Numbers:
-    change = np.append(passage.carried, passage.is_block[passage.carried :])
-    ends = passage.ended_by[passage.is_block]
-    change[ends[ends < len(passage.history)] - passage.carried + 1] -= 1
+def _block_counts(matched: DeviceBatch) -> Numbers:
+    change = np.append(matched.carried, matched.is_block[matched.carried :])
+    ends = matched.ended_by[matched.is_block]
+    change[ends[ends < len(matched.history)] - matched.carried + 1] -= 1
     return np.cumsum(change)
 
 
-class _Snapshot:
-    """The blocks live at a moment. Grouping waits, since a later peak usually replaces this one."""
+class _LiveBlocks:
+    """The live blocks at one time. They are grouped late, since most peaks are soon replaced."""
 
-    def __init__(self, totals: Moment, history: Events, live: Indices) -> None:
+    def __init__(self, totals: MemoryState, history: Events, live: Indices) -> None:
         self.totals = totals
-        self.census = census.take(history, live)
+        self.attribution = attribution.of_blocks(history, live)
         self._size_and_owner = history["bytes"][live] << 1 | history["is_torch"][live]
         self._stream = history["stream"][live]
         self._time = history["time"][live]
 
-    def moment(self, origins: Sequence[Origin]) -> Moment:
+    def state(self, origins: Sequence[Origin]) -> MemoryState:
         if not self.totals.blocks:
             return self.totals
         order = np.lexsort([self._stream, self._size_and_owner])
@@ -200,5 +205,5 @@ class _Snapshot:
         largest = np.argsort(-sizes * counts, kind="stable")[:LISTED_GROUPS]
         columns = sizes, counts, owners, streams[starts], oldest
         groups = map(Group, *(column[largest].tolist() for column in columns))
-        holders = census.break_down(self.census, origins)
+        holders = attribution.break_down(self.attribution, origins)
         return replace(self.totals, largest_groups=tuple(groups), holders=holders)

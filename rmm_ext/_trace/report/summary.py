@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace import runs
-from rmm_ext._trace.gpus import GpuMap
-from rmm_ext._trace.reader import printable
-from rmm_ext._trace.row import Row as Row
-from rmm_ext._trace.usage import Trace
+from rmm_ext._trace.analysis.usage import Trace
+from rmm_ext._trace.format.reader import printable
+from rmm_ext._trace.report import runs
+from rmm_ext._trace.report.gpus import GpuMap
+from rmm_ext._trace.report.row import Row as Row
 
 # An outlier's peak is further from the median than each of these.
 _OUTLIER_SHARE = 0.1
@@ -48,7 +48,7 @@ def summarize(traces: Sequence[Trace]) -> Summary:
 def _summarize_run(traces: Sequence[Trace], prefix: str) -> Summary:
     traces = sorted(traces, key=lambda t: (t.process.rank is None, t.process.rank, t.path))
     gpus = GpuMap(traces)
-    origin = min((usage.first_time for trace in traces for usage in trace.usages), default=0)
+    start_time = min((usage.first_time for trace in traces for usage in trace.usages), default=0)
     rows = [
         Row(
             prefix + name,
@@ -56,7 +56,7 @@ def _summarize_run(traces: Sequence[Trace], prefix: str) -> Summary:
             usage,
             gpus.name(t, usage.device),
             gpus.is_stray(t, usage.device),
-            origin,
+            start_time,
         )
         for name, t in zip(_names(traces), traces, strict=True)
         for usage in t.usages
@@ -64,7 +64,7 @@ def _summarize_run(traces: Sequence[Trace], prefix: str) -> Summary:
     median = _mark_outliers(rows)
     findings = [*_failures(rows), *_strays(rows, gpus), *_outliers(rows, median), *_bounds(rows)]
     findings += [Finding(gap.mark, prefix + gap.text) for gap in _gaps(traces)]
-    # The page has room for only so many, so each snapshot's replay goes before any caveat.
+    # The page shows only the first findings, so the snapshots' replays come before their caveats.
     notes = sorted((note for t in traces for note in t.notes), key=lambda note: note[0] != "replay")
     findings += [Finding(mark, prefix + text) for mark, text in notes]
     return Summary(traces, rows, findings)
@@ -96,16 +96,16 @@ def _mark_outliers(rows: list[Row]) -> int:
 def _failures(rows: Sequence[Row]) -> Iterator[Finding]:
     for row in rows:
         if failure := row.usage.last_failure:
-            moment, count = failure.moment, row.usage.failures
+            state, count = failure.state, row.usage.failures
             yield Finding(
                 "out of memory",
                 f"{row.name} ran out of memory on GPU {row.gpu}"
                 f"{f' {count:,} times, last' if count > 1 else ''} at "
-                f"{row.when(moment.time)}: "
+                f"{row.when(state.time)}: "
                 f"{'PyTorch' if failure.is_torch else 'another library'} asked for "
-                f"{format_bytes(failure.requested_bytes)} with {format_bytes(moment.live_bytes)} "
-                f"live ({format_bytes(moment.other_bytes)} outside PyTorch) and "
-                f"{format_bytes(moment.held_bytes)} held.",
+                f"{format_bytes(failure.requested_bytes)} with {format_bytes(state.live_bytes)} "
+                f"live ({format_bytes(state.other_bytes)} outside PyTorch) and "
+                f"{format_bytes(state.held_bytes)} held.",
             )
 
 

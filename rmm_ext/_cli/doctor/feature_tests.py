@@ -48,12 +48,12 @@ def pause() -> str:
     try:
         if returned < 8 * MIB:
             raise RuntimeError(f"a pause gave back {format_bytes(returned)} of over 8 MiB")
-        usurper = Block(32 * MIB, seed=4)  # likely on the very memory that was given back
+        newcomer = Block(32 * MIB, seed=4)  # likely on the very memory that was given back
     finally:
         rmm_ext.resume("paused")
     graph.replay()
     outside.check("the result of a graph that was paused", result)
-    for block in (small, large, usurper):
+    for block in (small, large, newcomer):
         block.check("a block after a resume")
     return f"data and a graph intact after giving back {format_bytes(returned)}"
 

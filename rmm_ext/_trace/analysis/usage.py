@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rmm_ext._trace import Process
-from rmm_ext._trace.census import Breakdown
-from rmm_ext._trace.timeline import POINT, Points
-from rmm_ext._trace.trend import Climb
+from rmm_ext._trace.analysis.attribution import Breakdown
+from rmm_ext._trace.analysis.timeline import POINT, Points
+from rmm_ext._trace.analysis.trend import Growth
+from rmm_ext._trace.format import Process
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Moment:
+class MemoryState:
     time: int = 0
     torch_bytes: int = 0
     other_bytes: int = 0
@@ -42,10 +42,10 @@ class Moment:
 class Failure:
     requested_bytes: int
     is_torch: bool
-    moment: Moment
+    state: MemoryState
 
 
-class Ruling(enum.StrEnum):
+class VerdictKind(enum.StrEnum):
     LEAK = "leak"
     SPIKE = "spike"
     TOO_LARGE = "too large"
@@ -53,8 +53,8 @@ class Ruling(enum.StrEnum):
     UNKNOWN = "unknown"  # too little history to tell
 
     @property
-    def is_grave(self) -> bool:
-        return self not in (Ruling.FITS, Ruling.UNKNOWN)
+    def is_problem(self) -> bool:
+        return self not in (VerdictKind.FITS, VerdictKind.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class Verdict:
     """`bytes` is a leak's growth, a spike's height above the usual peak, or else all that was
     needed. `holders` has who took them."""
 
-    ruling: Ruling
+    kind: VerdictKind
     bytes: int
     holders: Breakdown
-    climb: Climb | None = None  # of a leak
+    growth: Growth | None = None  # of a leak
     usual_bytes: int = 0  # of a spike
     failed: bool = False  # it ended in a failed request
-    doubtful_bytes: int = 0  # a steady rise that, without stacks, may be a leak or one pass
-    ended_climb: Climb | None = None  # of what fits: a cache that filled, or a leak that stopped
+    possible_leak_bytes: int = 0  # without stacks, a steady rise may be a leak or a single pass
+    ended_growth: Growth | None = None  # a cache that filled, or a leak that stopped
 
 
 @dataclass
@@ -78,14 +78,14 @@ class Usage:
 
     device: int
     allocations: int = 0
-    peak: Moment = Moment()
+    peak: MemoryState = MemoryState()
     peak_held_bytes: int = 0
     failures: int = 0
     failure_times: list[int] = field(default_factory=list)  # the latest few
     last_failure: Failure | None = None
     first_time: int = 0
     timeline: Points = field(default_factory=lambda: np.empty(0, POINT))
-    verdicts: tuple[Verdict, ...] = ()  # the gravest first
+    verdicts: tuple[Verdict, ...] = ()  # the most severe first
     # If earlier events were dropped: when the rest begin, and the peak before that.
     kept_from: int | None = None
     dropped_peak_bytes: int = 0

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace import wording
-from rmm_ext._trace.row import Row
-from rmm_ext._trace.summary import Summary
+from rmm_ext._trace.report import wording
+from rmm_ext._trace.report.row import Row
+from rmm_ext._trace.report.summary import Summary
 
 _FIGURES = ("GPU", "Peak live", "PyTorch", "Other", "Peak held", "Live at end", "Allocations")
 _MOST_VERDICTS = 8
@@ -27,7 +27,7 @@ def show(summary: Summary) -> None:
         print("The traces hold no events.\n")
     for finding in summary.findings:
         print(f"{finding.mark}: {finding.text}")
-    statements, rest = wording.most_telling(summary.rows, _MOST_VERDICTS)
+    statements, rest = wording.most_important(summary.rows, _MOST_VERDICTS)
     if summary.findings and statements:
         print()
     for statement in statements:
@@ -38,7 +38,7 @@ def show(summary: Summary) -> None:
 
 def _print_statement(statement: wording.Statement) -> None:
     row, verdict = statement.row, statement.verdict
-    print(f"{verdict.ruling}: {row.name}, GPU {row.gpu}: {statement.text}")
+    print(f"{verdict.kind}: {row.name}, GPU {row.gpu}: {statement.text}")
     for number, site in enumerate(statement.sites):
         place = wording.place(site, whole_path=True)
         print(f"{format_bytes(site.bytes):>12}  {place} ({wording.about(site)})")
@@ -56,7 +56,7 @@ def _cells(row: Row) -> list[str]:
     amounts = [peak.live_bytes, peak.torch_bytes, peak.other_bytes]
     amounts += [usage.peak_held_bytes, usage.final_live_bytes]
     count = "unknown" if row.allocations is None else f"{row.allocations:,}"
-    notes = ", ".join(row.marks), ", ".join(verdict.ruling for verdict in usage.verdicts)
+    notes = ", ".join(row.marks), ", ".join(verdict.kind for verdict in usage.verdicts)
     return [row.name, row.gpu, *map(format_bytes, amounts), count, *notes]
 
 

@@ -12,11 +12,11 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._trace import wording
-from rmm_ext._trace.page import flame
-from rmm_ext._trace.row import Row, time_unit
-from rmm_ext._trace.summary import Summary
-from rmm_ext._trace.timeline import POINTS_PER_INTERVAL, thin
+from rmm_ext._trace.analysis.timeline import POINTS_PER_INTERVAL, thin
+from rmm_ext._trace.report import wording
+from rmm_ext._trace.report.page import flame
+from rmm_ext._trace.report.row import Row, time_unit
+from rmm_ext._trace.report.summary import Summary
 
 # Together these bound the page's size, whatever the job's.
 MAX_ROWS = 1024
@@ -30,10 +30,10 @@ _UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40
 
 
 def render(summary: Summary) -> str:
-    rows = _most_telling(summary.rows, MAX_ROWS)
-    charted = _most_telling(summary.rows, MAX_CHARTS)
-    charted.sort(key=lambda row: not (row.usage.failures or _is_unwell(row) or row.is_outlier))
-    statements, rest = wording.most_telling(summary.rows, MAX_VERDICTS)
+    rows = _most_important(summary.rows, MAX_ROWS)
+    charted = _most_important(summary.rows, MAX_CHARTS)
+    charted.sort(key=lambda row: not (row.usage.failures or _has_problem(row) or row.is_outlier))
+    statements, rest = wording.most_important(summary.rows, MAX_VERDICTS)
     files = resources.files(__name__)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -60,7 +60,7 @@ def render(summary: Summary) -> str:
 
 
 def chart_data(rows: Sequence[Row], charted: Sequence[Row]) -> dict[str, Any]:
-    """Holds none of a trace's text, since Plotly reads markup in labels."""
+    """Labels are cut down to plain characters, since Plotly reads markup in them."""
     top = max((max(r.usage.peak_held_bytes, r.usage.peak.live_bytes) for r in rows), default=0)
     unit = [name for name, size in _UNITS.items() if size <= max(top, 1)][-1]
 
@@ -85,10 +85,13 @@ def chart_data(rows: Sequence[Row], charted: Sequence[Row]) -> dict[str, Any]:
             **{k: [scaled(n) for n in points[k].tolist()] for k in ("torch", "other", "held")},
             "until": seconds(max(int(u.timeline["time"][-1]) for u in alike)),
             "peak": [seconds(usage.peak.time), scaled(usage.peak.live_bytes)],
-            "climbs": [
-                [[seconds(mark.time), scaled(mark.bytes)] for mark in (v.climb.start, v.climb.end)]
+            "leaks": [
+                [
+                    [seconds(label.time), scaled(label.bytes)]
+                    for label in (v.growth.start, v.growth.end)
+                ]
                 for v in usage.verdicts
-                if v.climb
+                if v.growth
             ],
             "keptFrom": usage.kept_from and seconds(usage.kept_from),
             "failures": [seconds(time) for time in usage.failure_times],
@@ -103,7 +106,7 @@ def chart_data(rows: Sequence[Row], charted: Sequence[Row]) -> dict[str, Any]:
             "torch": [scaled(row.usage.peak.torch_bytes) for row in rows],
             "other": [scaled(row.usage.peak.other_bytes) for row in rows],
             "held": [scaled(row.usage.peak_held_bytes) for row in rows],
-            "marks": [[mark for mark in row.marks if mark != "cut short"] for row in rows],
+            "marks": [[label for label in row.marks if label != "cut short"] for row in rows],
         },
         "timelines": [timeline(row) for row in charted],
     }
@@ -113,16 +116,16 @@ def _plain(name: str) -> str:
     return re.sub(r"[^\w .:()-]", "", name)
 
 
-def _is_unwell(row: Row) -> bool:
-    return any(verdict.ruling.is_grave for verdict in row.usage.verdicts)
+def _has_problem(row: Row) -> bool:
+    return any(verdict.kind.is_problem for verdict in row.usage.verdicts)
 
 
-def _most_telling(rows: Sequence[Row], limit: int) -> list[Row]:
+def _most_important(rows: Sequence[Row], limit: int) -> list[Row]:
     """At most `limit` rows, in their order: those with something wrong, then the largest."""
 
     def interest(index: int) -> tuple[int, ...]:
         row = rows[index]
-        faults = row.usage.failures > 0, _is_unwell(row), row.is_outlier, row.is_stray
+        faults = row.usage.failures > 0, _has_problem(row), row.is_outlier, row.is_stray
         return *faults, row.usage.peak.live_bytes
 
     chosen = sorted(range(len(rows)), key=interest, reverse=True)[:limit]

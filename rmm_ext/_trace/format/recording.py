@@ -6,7 +6,7 @@ import os
 import re
 
 from rmm_ext._native import _recorder
-from rmm_ext._trace import NOT_IN_TRACES, SUFFIX, Process
+from rmm_ext._trace.format import NOT_IN_TRACES, SUFFIX, Process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Destination:
     keep_bytes: int = 0  # zero keeps everything
 
     def path(self, process: Process) -> str:
-        # Process ids repeat from one container to the next; with the time, restarts do not collide.
+        # Containers reuse process ids, so the start time keeps the names of restarts apart.
         parts = [process.host[:64], str(process.pid), re.sub(r"\D", "", process.started)[:14]]
         if process.rank is not None:
             parts.insert(0, f"rank{process.rank}")
@@ -29,5 +29,5 @@ def record(destination: Destination, process: Process) -> None:
 
 
 def description(process: Process) -> bytes:
-    told = dataclasses.asdict(process)
-    return json.dumps({key: told[key] for key in told if key not in NOT_IN_TRACES}).encode()
+    values = dataclasses.asdict(process)
+    return json.dumps({key: values[key] for key in values if key not in NOT_IN_TRACES}).encode()

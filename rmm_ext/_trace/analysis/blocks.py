@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from rmm_ext._trace import Kind
-from rmm_ext._trace.events import EVENT, Events, joined
+from rmm_ext._trace.format import Kind
+from rmm_ext._trace.format.events import EVENT, Events, joined
 
 Indices = npt.NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Passage:
-    """A batch of one device's events. `history` has the blocks that were live before it first."""
+class DeviceBatch:
+    """One device's events. `history` has the `carried` blocks that were live, then the events."""
 
     device: int
     history: Events
@@ -35,12 +35,11 @@ class Passage:
         return np.flatnonzero(self.is_block[:past] & (self.ended_by[:past] >= past))
 
 
-def passages(batches: Iterator[Events]) -> Iterator[Passage]:
+def device_batches(batches: Iterator[Events]) -> Iterator[DeviceBatch]:
     """Memory use is bounded by a batch and the live blocks, whatever the number of batches."""
-    # By address, which keeps later sorts cheap.
-    live: dict[int, Events] = {}
+    live: dict[int, Events] = {}  # by device; sorted by address, which keeps later sorts cheap
     for batch in batches:
-        # Each batch passes over all live blocks, so it has to grow with them.
+        # Each batch copies all live blocks, so many live blocks call for larger batches.
         enough = sum(map(len, live.values())) // 3
         while len(batch) < enough and (more := next(batches, None)) is not None:
             batch = joined(batch, more)
@@ -48,10 +47,10 @@ def passages(batches: Iterator[Events]) -> Iterator[Passage]:
             history = joined(live.pop(device, np.empty(0, EVENT)), events)
             is_block = (history["kind"] == Kind.ALLOCATE) | (history["kind"] == Kind.LIVE)
             by_address, ended_by = _ends(history, is_block)
-            yield Passage(device, history, len(history) - len(events), is_block, ended_by)
+            yield DeviceBatch(device, history, len(history) - len(events), is_block, ended_by)
             still_live = is_block & (ended_by == len(history))
             live[device] = history.take(by_address[still_live[by_address]])
-            del history, by_address, ended_by  # before the next are made
+            del history, by_address, ended_by  # to free them before the next batch is read
 
 
 def _by_device(events: Events) -> Iterator[tuple[int, Events]]:
@@ -65,7 +64,7 @@ def _by_device(events: Events) -> Iterator[tuple[int, Events]]:
 
 
 def _ends(history: Events, is_block: npt.NDArray[np.bool_]) -> tuple[Indices, Indices]:
-    """The blocks and frees by address, and `Passage.ended_by`."""
+    """The indices of allocations and frees, sorted by address, and `DeviceBatch.ended_by`."""
     order = np.flatnonzero(is_block | (history["kind"] == Kind.FREE))
     order = order[np.argsort(history["address"][order], kind="stable")]
     followed = np.diff(history["address"][order]) == 0

@@ -39,7 +39,7 @@ function note(x, y, text, more) {
   return { x, y, text, showarrow: false, yanchor: "bottom", font: { color: colour("alarm") }, ...more };
 }
 
-// Files of one job share much of their names, so what they differ in is kept.
+// The files of one job have similar names, so keep the part in which they differ.
 function shortened(names, most) {
   const letters = names.map((name) => [...name]);
   const other = (index) => letters.some((name) => name[index] !== letters[0][index]);
@@ -93,8 +93,8 @@ function drawRanks() {
 }
 
 function drawTimeline(element, timeline, end) {
-  const { tick, time, torch, other, held, peak, failures, until, climbs, keptFrom } = timeline;
-  // The last totals stand while the process goes on elsewhere, and long enough to be seen.
+  const { tick, time, torch, other, held, peak, failures, until, leaks, keptFrom } = timeline;
+  // Extend the last totals to the process's last event on any GPU, and a little further to be seen.
   const x = [...time, until + end / 100];
   const series = (name, y, more) => ({ name, x, y: [...y, y.at(-1)], mode: "lines", hovertemplate, ...more });
   // Plotly stacks by x, which merges events that share a time; so stack here.
@@ -122,7 +122,7 @@ function drawTimeline(element, timeline, end) {
     });
     annotations.push(note(0, 1, "outline only", { yref: "paper", yanchor: "top", xanchor: "left", font: {} }));
   }
-  const growth = climbs.map((ends) => ({
+  const growth = leaks.map((ends) => ({
     name: "growth", x: ends.map(([at]) => at), y: ends.map(([, bytes]) => bytes), hoverinfo: "skip",
     mode: "lines", line: { color: colour("alarm"), width: 2.5 },
   }));

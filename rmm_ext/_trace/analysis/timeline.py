@@ -10,7 +10,7 @@ POINTS_PER_INTERVAL = 4
 
 
 def thin(points: Points, intervals: int) -> Points:
-    """Keeps of each interval its highest and lowest live bytes, highest held bytes and end.
+    """Keeps each interval's last point, its extremes of live bytes, and its highest held bytes.
 
     Intervals are powers of two long and aligned, so thinning again as points arrive loses none of
     the extremes of the final, longer ones.

@@ -1,0 +1,1 @@
+"""Turns a trace's events into peaks, the lines that hold them, and a verdict."""
