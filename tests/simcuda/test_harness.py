@@ -1,5 +1,6 @@
 """The harness reports what goes wrong in a test's own process, and in that process's children."""
 
+import json
 import shutil
 from xml.etree import ElementTree
 
@@ -74,3 +75,32 @@ def test_each_way_to_fail_is_reported(tmp_path):
     assert reported.keys() == expected.keys()
     for name, words in expected.items():
         assert words in reported[name]
+
+
+LACKING = """
+import subprocess, sys
+
+def test_library():
+    assert False, subprocess.getoutput(f"{sys.executable} -c 'import absent_library'")
+
+def test_program():
+    assert False, subprocess.getoutput("absent-program")
+
+def test_present_library():
+    raise ModuleNotFoundError("No module named 'json'")
+"""
+
+
+def test_ci_gpu_lists_what_lacks_a_library_or_a_program_as_not_run(tmp_path):
+    (tmp_path / "test_cases.py").write_text(LACKING)
+    (tmp_path / "test_import.py").write_text("import absent_library")
+    environment = {"PYTHONPATH": ROOT / "ci", "GPU_TEST_OUTCOMES": tmp_path / "tests.jsonl"}
+    run_python("-m", "pytest", "-preal_gpus.outcomes", cwd=tmp_path, env=environment, check=False)
+    cases = map(json.loads, (tmp_path / "tests.jsonl").read_text().splitlines())
+    found = {case["name"]: (case["outcome"], case["detail"]) for case in cases}
+    assert found.pop("test_cases.py::test_present_library")[0] == "failed"
+    assert found == {
+        "test_import.py": ("not run", "needs absent_library, which is not installed"),
+        "test_cases.py::test_library": ("not run", "needs absent_library, which is not installed"),
+        "test_cases.py::test_program": ("not run", "needs absent-program, which is not installed"),
+    }
