@@ -26,6 +26,7 @@ FLAGS = (
     "-fPIC",
     "-shared",
     "-fvisibility=hidden",
+    "-fno-access-control",  # for one flag of older releases, in torch_versions.hpp
     "-pipe",
     "-w",
 )

@@ -1,40 +1,150 @@
 """Regions, pause and resume. An empty name stands for the whole pool."""
 
+cimport cython
 from cython.operator cimport dereference as deref
 from libcpp cimport bool
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
+from libcpp.string_view cimport string_view
+from libcpp.vector cimport vector
 
 from rmm_ext._native._core cimport raise_in_python
 
-# First loads RMM, which the core needs.
+import sys
+
+# The first loads RMM, which the core needs. The second has the core read Python's frames.
 import rmm_ext._native._resource  # no-cython-lint
+import rmm_ext._native._stacks  # no-cython-lint
+from rmm_ext._native._holders import holders_of, statement_at
+
+
+cdef extern from "device/region_scope.hpp" namespace "rmm_ext" nogil:
+    cdef cppclass Region:
+        @staticmethod
+        const Region& named(const string&, bool) except +raise_in_python
+
+    cdef struct Holder "rmm_ext::RegionScope::Holder":
+        const void* frame_object
+        int offset
+        string_view statement
+
+    cdef cppclass RegionScope:
+        @staticmethod
+        shared_ptr[RegionScope] enter(const Region*, const vector[Holder]&) except +raise_in_python
+
+        @staticmethod
+        const Region* current() noexcept
+
+        @staticmethod
+        const Region* carry(const Region*) except +raise_in_python
+
+        void leave() noexcept
+        bool applies_here() noexcept
 
 
 cdef extern from "bindings/regions.hpp" namespace "rmm_ext" nogil:
-    cdef cppclass Region:
-        pass
-
-    cdef cppclass RegionScope:
-        void leave() noexcept
-
-    shared_ptr[RegionScope] enter_region(const string&, bool) except +raise_in_python
     const Region* region_or_all(const string&) except +raise_in_python
     bool bypasses "rmm_ext::torch_bypasses_pool"(int) except +raise_in_python
     size_t pause_region(int, const Region*, bool) except +raise_in_python
     bool resume_region(int, const Region*) except +raise_in_python
 
 
-cdef class Scope:
-    """Sends this thread's requests to a region, until `leave`."""
+cdef extern from "bindings/pause_watch.hpp" namespace "rmm_ext" nogil:
+    void note_pauses(int) except +raise_in_python
 
+
+@cython.no_gc_clear  # the core reads the holders until the scope is left
+cdef class _Scope:
     cdef shared_ptr[RegionScope] c_obj
+    cdef list holders
+    cdef size_t entered_by  # the id of the frame, if its own `with` statement entered
+
+    cdef void leave(self) noexcept:
+        if self.c_obj:
+            deref(self.c_obj).leave()
+
+    def __dealloc__(self):
+        self.leave()
+
+
+# A bare call of `__enter__` lasts until `__exit__`, even if nobody keeps the object.
+cdef set _entered_by_hand = set()
+
+
+cdef object _calling_frame():
+    try:
+        return sys._getframe()
+    except ValueError:  # a thread that runs only compiled code
+        return None
+
+
+cdef class Entrance:
+    """Enters and leaves a region.
+
+    Python runs a signal's handler only between bytecodes. There are none here, so no handler can
+    raise between a step and its record.
+    """
+
+    cdef string name
+    cdef bool legacy_ipc
+    cdef list scopes
 
     def __cinit__(self, str name, bool legacy_ipc):
-        self.c_obj = enter_region(name.encode(), legacy_ipc)
+        self.name = name.encode()
+        self.legacy_ipc = legacy_ipc
+        self.scopes = []
 
-    def leave(self):
-        deref(self.c_obj).leave()
+    def __enter__(self):
+        cdef const Region* region = &Region.named(self.name, self.legacy_ipc)
+        cdef _Scope scope = _Scope()
+        cdef vector[Holder] holders
+        cdef Holder holder
+        cdef bytes statement = b""
+        caller = _calling_frame()
+        scope.holders = holders_of(caller)
+        for frame, statement in scope.holders:
+            holder.frame_object = <const void*>frame
+            holder.offset = frame.f_lasti // 2
+            holder.statement = string_view(<const char*>statement, len(statement))
+            holders.push_back(holder)
+        if caller is not None and statement_at(caller):
+            scope.entered_by = id(caller)
+        scope.c_obj = RegionScope.enter(region, holders)
+        self.scopes.append(scope)
+        # An ExitStack that an interrupt kept from closing leaves the region when it is dropped.
+        if not statement and (caller is None or caller.f_globals.get("__name__") != "contextlib"):
+            _entered_by_hand.add(scope)
+
+    def __exit__(self, *exception):
+        cdef _Scope scope = self._scope_to_leave(id(_calling_frame()))
+        scope.leave()
+        self.scopes.remove(scope)
+        _entered_by_hand.discard(scope)
+
+    cdef _Scope _scope_to_leave(self, size_t caller):
+        """Several threads and generators may be inside one object at once."""
+        cdef _Scope scope
+        for scope in reversed(self.scopes):
+            if scope.entered_by == caller:
+                return scope
+        for scope in reversed(self.scopes):
+            if deref(scope.c_obj).applies_here():
+                return scope
+        if not self.scopes:
+            raise RuntimeError(
+                f'This rmm_ext.region("{self.name.decode()}") was not entered. Call __exit__ once '
+                "for each __enter__, on the same object."
+            )
+        return self.scopes[-1]
+
+
+def call_carrying_region(function, /, *arguments, **keywords):
+    """Calls it with this thread's region in force on the threads that torch has work for it."""
+    cdef const Region* before = RegionScope.carry(RegionScope.current())
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        RegionScope.carry(before)
 
 
 def torch_bypasses_pool(int device):
@@ -48,6 +158,7 @@ def pause(int device, str name, bool keep):
     cdef const Region* region = region_or_all(name.encode())
     with nogil:
         released = pause_region(device, region, keep)
+        note_pauses(device)
     return released
 
 
@@ -55,4 +166,5 @@ def resume(int device, str name):
     cdef const Region* region = region_or_all(name.encode())
     with nogil:
         was_paused = resume_region(device, region)
+        note_pauses(device)
     return was_paused

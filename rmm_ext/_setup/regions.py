@@ -3,13 +3,13 @@
 import functools
 import inspect
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.options import check_flag
+from rmm_ext._compat import torch_backward, torch_caches
 from rmm_ext._native import _regions
 from rmm_ext._native._resource import DeferredResource, VirtualPoolMemoryResource
 from rmm_ext._placement.devices import DeviceLike, parse_device
@@ -20,21 +20,8 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-class _Region:
+class _Region(_regions.Entrance):
     """A context manager and decorator, which any thread may enter any number of times."""
-
-    def __init__(self, name: str, legacy_ipc: bool) -> None:
-        self._name, self._legacy_ipc = name, legacy_ipc
-        self._open: list[tuple[int, _regions.Scope]] = []  # with the thread that entered
-
-    def __enter__(self) -> None:
-        self._open.append((threading.get_ident(), _regions.Scope(self._name, self._legacy_ipc)))
-
-    def __exit__(self, *_: object) -> None:
-        own = [entry for entry in self._open[:] if entry[0] == threading.get_ident()]
-        entry = (own or self._open)[-1]  # another thread may finish a generator
-        self._open.remove(entry)
-        entry[1].leave()
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         if (
@@ -59,9 +46,11 @@ def region(name: str, *, legacy_ipc: bool = False) -> _Region:
     """What any library allocates inside, on any GPU, belongs to the region.
 
     That includes the backward pass of a `backward()` called inside, and graphs captured inside, but
-    not other threads. The innermost region wins, and a name can be entered again. With `legacy_ipc`
-    the memory comes from cudaMalloc, and cannot be paused.
+    not other threads, nor what runs while a generator or coroutine is suspended inside. The
+    innermost region wins, and a name can be entered again. With `legacy_ipc` the memory comes from
+    cudaMalloc, and cannot be paused.
     """
+    torch_backward.want()
     return _Region(_checked(name), check_flag("legacy_ipc", legacy_ipc))
 
 
@@ -88,7 +77,9 @@ def pause(name: str | None = None, *, keep: bool = True, device: "DeviceLike | N
             RuntimeWarning,
             stacklevel=2,
         )
-    return _regions.pause(index, region_name, keep)
+    released = _regions.pause(index, region_name, keep)
+    torch_caches.after_pause(index, of_region=name is not None, keep=keep)
+    return released
 
 
 def resume(name: str | None = None, *, device: "DeviceLike | None" = None) -> None:

@@ -49,7 +49,7 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
     def _load(self) -> "_torch._C._cuda_CUDAAllocator":
         from rmm_ext._adaptor import builder, fallback
         from rmm_ext._base.errors import AdaptorError
-        from rmm_ext._compat import torch_settings, torch_statistics
+        from rmm_ext._compat import torch_backward, torch_settings, torch_statistics
 
         required = _read_switch("RMM_EXT_REQUIRE_ADAPTOR")
         builder.require_cuda_build()
@@ -71,6 +71,7 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
             torch_statistics.install()
         _choice.made = made
         torch_settings.install()
+        torch_backward.install_if_wanted()
         return made.allocator
 
 

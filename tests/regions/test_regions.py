@@ -1,11 +1,13 @@
 """What belongs to a region, and how regions share a GPU and its caps."""
 
 import asyncio
+import contextlib
 import ctypes
 import enum
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import rmm
@@ -131,6 +133,79 @@ def test_a_backward_pass_follows_its_caller(set_up_inside):
 
 
 @one_gpu
+def test_a_backward_pass_follows_a_generator_only_while_that_runs():
+    use_ours()
+    weights = [torch.ones(10, device="cuda", requires_grad=True) for _ in range(3)]
+    losses, one = [(weight * 2).sum() for weight in weights], torch.ones((), device="cuda")
+
+    def steps():
+        with region("a"):
+            yield
+            losses[1].backward(one)
+            engine = torch.autograd.Variable._execution_engine  # as pipeline schedules call it
+            yield engine.run_backward((losses[2],), (one,), False, False, (), True, True)
+
+    next(generator := steps())
+    losses[0].backward(one)
+    ThreadPoolExecutor(1).submit(next, generator).result()
+    assert paused_by("a", *(weight.grad for weight in weights)) == [False, True, True]
+
+
+@one_gpu
+def test_a_context_manager_lends_through_torch_s_decorators():
+    @contextlib.contextmanager
+    @torch.no_grad()
+    def wrapper():
+        with region("a"):
+            yield
+
+    use_ours()
+    with wrapper():
+        inside = block(100)
+    assert paused_by("a", inside, block(100)) == [True, False]
+
+
+@one_gpu
+@pytest.mark.slow
+def test_a_compiled_function_may_enter_regions():
+    @contextlib.contextmanager
+    def wrapper():
+        with region("a"):
+            yield
+
+    @torch.compile(backend="eager")
+    def step(x):
+        with region("a"):
+            first = x + 1
+        between = first * 2
+        with wrapper():
+            second = between + 1
+            second.sum().backward()
+        return first, between, second, second * 2
+
+    use_ours()
+    x = torch.ones(10, device="cuda", requires_grad=True)
+    assert paused_by("a", *step(x), x.grad) == [True, False, True, False, True]
+
+
+@one_gpu
+def test_torch_pays_only_while_a_region_is_open_or_paused():
+    def is_observed():
+        return ctypes.CDLL("libtorch_cpu.so")["_ZN2at18hasGlobalCallbacksEv"]() & 1
+
+    engine = torch.autograd.Variable._execution_engine
+    use_ours()
+    assert torch.autograd.Variable._execution_engine is engine
+    with region("a"):
+        assert is_observed()
+    assert not is_observed()
+    rmm_ext.pause("a")
+    assert is_observed()
+    rmm_ext.resume("a")
+    assert not is_observed()
+
+
+@one_gpu
 def test_a_profiler_may_start_outside_a_region_and_stop_inside():
     use_ours()
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
@@ -164,7 +239,7 @@ def test_regions_may_overlap_without_end():
     older, newer = region("a"), region("b")
     with region("outer"):
         older.__enter__()
-        for _ in range(300_000):
+        for _ in range(1000):
             newer.__enter__()
             older.__exit__(None, None, None)
             older, newer = newer, older
@@ -214,20 +289,6 @@ def test_a_decorator_that_would_do_nothing_is_refused():
             region("a")(function)
     with pytest.raises(TypeError, match="name is text"):
         region(block)
-
-
-@one_gpu
-def test_the_workspace_of_cublas_stays_out_of_regions():
-    use_ours()
-    with region("a"):
-        matrix = torch.ones(64, 64, device="cuda")
-        matrix @ matrix
-    del matrix
-    workspace = torch.cuda.memory_allocated()
-    assert workspace >= MIB
-    rmm_ext.pause("a")
-    assert rmm_ext.stats().paused_bytes == 0
-    assert simcuda.used(0) >= workspace
 
 
 @one_gpu

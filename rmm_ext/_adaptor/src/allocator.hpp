@@ -8,12 +8,12 @@
 
 #include <c10/util/env.h>
 
+#include "lazy_caches.hpp"
 #include "mem_pool_backend.hpp"
 #include "private_pools.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
 #include "statistics.hpp"
-#include "workspaces.hpp"
 
 namespace rmm_ext::adaptor {
 
@@ -42,8 +42,8 @@ class Allocator final : public AnyReleaseAllocator {
 
   [[gnu::flatten]] c10::DataPtr allocate(size_t bytes) override {
     const DeviceIndex device = current_device();
-    if (may_be_workspace(__builtin_return_address(0))) [[unlikely]]
-      return owning(allocate_possible_workspace(bytes, device), device);
+    if (any_region_open.load(std::memory_order_relaxed)) [[unlikely]]
+      return owning(allocate_beside_regions(bytes, device, __builtin_return_address(0)), device);
     return owning(allocate_block(bytes, device, current_stream(device)), device);
   }
   c10::DeleterFnPtr raw_deleter() const override { return &free_block; }

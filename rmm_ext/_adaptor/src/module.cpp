@@ -4,6 +4,7 @@
 
 #include "allocator.hpp"
 #include "autograd.hpp"
+#include "paused_tensors.hpp"
 #include "regions.hpp"
 
 namespace rmm_ext::adaptor {
@@ -20,7 +21,8 @@ static std::shared_ptr<CUDAAllocator> connect(uintptr_t allocate, uintptr_t deal
   read_backend_setting();
   name_autograd_nodes();
   carry_regions();
-  find_workspace_makers();
+  find_cache_makers();
+  rmm_ext_watch_regions(watch_for_caches, watch_for_paused_tensors);
   // Asked before the swap, after which torch 2.16 no longer knows it.
   if (caching::get() != &immortal<Allocator>()) sharing().set_displaced(caching::get());
   hooks.allocate = reinterpret_cast<decltype(hooks.allocate)>(allocate);

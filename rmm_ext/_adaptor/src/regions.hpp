@@ -1,6 +1,6 @@
-// Keeps each thread's region in torch's thread-local state, which autograd hands to the threads of
-// a backward pass. ThreadLocalDebugInfo travels too, but it is a stack that the profiler must find
-// itself on top of, so a profiler's step inside a region would fail.
+// Keeps the region of a backward pass in torch's thread-local state, which autograd hands to its
+// threads. ThreadLocalDebugInfo travels too, but it is a stack that the profiler must find itself
+// on top of.
 #pragma once
 
 #include <ATen/ThreadLocalPythonObjects.h>
@@ -10,11 +10,11 @@
 namespace rmm_ext::adaptor {
 
 // It holds no Python object, so it needs no GIL.
-struct CarriedScope : c10::SafePyObject {
-  explicit CarriedScope(std::shared_ptr<void> scope)
-      : SafePyObject(nullptr, nullptr), scope(std::move(scope)) {}
+struct Carried : c10::SafePyObject {
+  explicit Carried(std::shared_ptr<void> value)
+      : SafePyObject(nullptr, nullptr), value(std::move(value)) {}
 
-  const std::shared_ptr<void> scope;
+  const std::shared_ptr<void> value;
 };
 
 inline void carry_regions() {
@@ -23,10 +23,10 @@ inline void carry_regions() {
   rmm_ext_carry_regions(
       []() noexcept -> void* {
         if (!Objects::contains(key)) return nullptr;
-        return static_cast<const CarriedScope&>(*Objects::get(key)).scope.get();
+        return static_cast<const Carried&>(*Objects::get(key)).value.get();
       },
-      [](std::shared_ptr<void> scope) {
-        Objects::set(key, std::make_shared<CarriedScope>(std::move(scope)));
+      [](std::shared_ptr<void> value) {
+        Objects::set(key, std::make_shared<Carried>(std::move(value)));
       });
 }
 

@@ -90,4 +90,26 @@ void describe_pinned_memory_limits(auto& description) {
   }
 }
 
+// Makes a storage raise when it is asked for its address, until `allow_address`. Where a release
+// has no call to undo that, the private flag is cleared.
+template <class Storage>
+constexpr bool has_undo = requires(Storage& s) { s.clear_data_ptr_access_error_msg_(); };
+template <class Storage>
+constexpr bool has_flag = requires(Storage& s) { s.throw_on_immutable_data_ptr_ = false; };
+
+template <class Storage>
+void refuse_address(Storage& storage, const char* message) {
+  if constexpr (has_undo<Storage> || has_flag<Storage>)
+    storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);  // it releases nothing
+}
+
+template <class Storage>
+void allow_address(Storage& storage) {
+  if constexpr (has_undo<Storage>) {
+    storage.clear_data_ptr_access_error_msg_();
+  } else if constexpr (has_flag<Storage>) {
+    storage.throw_on_immutable_data_ptr_ = false;
+  }
+}
+
 }  // namespace rmm_ext::adaptor

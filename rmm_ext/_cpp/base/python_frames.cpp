@@ -81,10 +81,14 @@ bool is_main_thread() noexcept {
   return known < 0 ? (known = gettid() == getpid()) : known;
 }
 
-void for_each_frame(auto visit) {
+const char* innermost_frame() noexcept {
   const char* holder = started ? python.thread_state() : nullptr;
   if (holder && layout.c_frame) holder = field(holder, layout.c_frame);
-  const char* frame = holder ? field(holder, layout.current_frame) : nullptr;
+  return holder ? field(holder, layout.current_frame) : nullptr;
+}
+
+void for_each_frame(auto visit) {
+  const char* frame = innermost_frame();
   const int previous = layout.previous;
   for (std::size_t left = deepest; frame && left; frame = field(frame, previous), --left)
     visit(frame);
@@ -176,6 +180,27 @@ Text Walk::describe(const Place& place) const {
       python.line_at(place.code, int(place.instruction - place.code - layout.bytecode));
   return {to_utf8(field(place.code, code_file)), to_utf8(field(place.code, code_name)),
           to_utf8(field(place.code, code_qualified_name)), std::max(line, 0)};
+}
+
+bool are_readable() noexcept { return started; }
+
+const char* frame_of(const void* frame_object) noexcept {
+  constexpr int object_frame = 24;  // in PyFrameObject, in every release
+  return field(static_cast<const char*>(frame_object), object_frame);
+}
+
+const char* instruction_of(const char* frame) noexcept { return field(frame, frame_instruction); }
+
+bool any_running(const std::function<bool(const Running&)>& test) noexcept {
+  const bool counts = !is_main_thread();
+  if (counts) ++readers;
+  const char* frame = innermost_frame();
+  for (; frame; frame = field(frame, layout.previous)) {
+    const bool is_generator = field<char>(frame, layout.owner) == owned_by_generator;
+    if (test({frame, instruction_of(frame), is_generator})) break;
+  }
+  if (counts) --readers;
+  return frame != nullptr;
 }
 
 }  // namespace rmm_ext::python_frames

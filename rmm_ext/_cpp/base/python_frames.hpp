@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -40,5 +41,17 @@ class Walk {
  private:
   std::vector<Place> places_;
 };
+
+bool are_readable() noexcept;
+// Where a frame object's frame lies. That changes once, when it returns.
+const char* frame_of(const void* frame_object) noexcept;
+const char* instruction_of(const char* frame) noexcept;
+
+struct Running {
+  const char *address, *instruction;
+  bool is_generator;  // or a coroutine
+};
+// Whether `test` accepts one of the frames. It sees them innermost first, however deep the stack.
+bool any_running(const std::function<bool(const Running&)>& test) noexcept;
 
 }  // namespace rmm_ext::python_frames

@@ -154,11 +154,16 @@ bool rmm_ext_is_paged(const void* ptr);  // whether the address lies in one of o
 
 // ---- Regions ----
 
-// Has each thread's innermost region kept by the caller, who hands it on to the threads that work
-// for that one. `get` gives what `set` was last given, or null; it must not take the GIL. Call
+// Has the region of a backward pass kept by the caller, who hands it on to the threads that work
+// for this one. `get` gives what `set` was last given, or null; it must not take the GIL. Call
 // once.
 void rmm_ext_carry_regions(void* (*get)() noexcept, void (*set)(std::shared_ptr<void> scope));
 void rmm_ext_outside_regions(const std::function<void()>& allocate);
+// The listeners hear at once, and then at each change, whether any region is open and whether
+// anything is paused. They must not call the core.
+void rmm_ext_watch_regions(void (*any_open)(bool) noexcept, void (*any_paused)(bool) noexcept);
+// Throws, with the cause and the cure, if a tensor at that address is paused.
+void rmm_ext_refuse_if_paused(int device, const void* ptr);
 
 // ---- Private pools: graphs and torch.cuda.MemPool ----
 
