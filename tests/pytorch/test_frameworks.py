@@ -12,6 +12,7 @@ with leaving_cuda_alone():
     import lightning
     from accelerate.utils import find_executable_batch_size
     from lightning.pytorch.callbacks import DeviceStatsMonitor
+    from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.tuner import Tuner
     from torch.distributed.fsdp import fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -99,6 +100,8 @@ def lightning_trainer(folder, **options):
         enable_progress_bar=False,
         enable_checkpointing=False,
         enable_model_summary=False,
+        # Otherwise it looks for MPI, and fails where mpi4py is installed without an MPI library.
+        plugins=[LightningEnvironment()],
         **options,
     )
 
