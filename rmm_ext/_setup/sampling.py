@@ -33,7 +33,7 @@ def _check_frames_once() -> None:
         _stacks.stop()
         warnings.warn(
             f"rmm_ext cannot read the frames of this Python ({platform.python_version()}), so it "
-            "names no lines; all else works. Use a standard build of Python 3.11 to 3.13, or pass "
+            "names no lines; all else works. Use a standard build of Python 3.11 to 3.14, or pass "
             'stacks="off" to go without this warning.',
             RuntimeWarning,
             stacklevel=1,

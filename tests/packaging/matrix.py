@@ -52,7 +52,7 @@ def interpreter(version):
 
 
 @pytest.mark.parametrize("extra", ["cu12", "cu13"])
-@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
 def test_one_wheel_serves_each_python_and_cuda(wheel, version, extra, tmp_path):
     environment = Environment(tmp_path, interpreter(version))
     environment.pip("install", f"{wheel}[{extra}]")

@@ -27,13 +27,15 @@ constexpr Layout layouts[] = {
     {0x030b, 56, 8, 32, 48, 69, 168, 184},
     {0x030c, 56, 0, 0, 8, 70, 176, 192},
     {0x030d, 0, 72, 0, 8, 70, 184, 200},
+    {0x030e, 0, 72, 0, 8, 74, 192, 208},
 };
-// These are the same in all three.
+// These are the same in all of them.
 constexpr int frame_instruction = 56;
 constexpr int code_file = 112, code_name = 120, code_qualified_name = 128;
 constexpr int type_basic_size = 32, type_dealloc = 48;
-constexpr char owned_by_generator = 1, owned_by_c_stack = 3;
+constexpr char owned_by_generator = 1, first_hidden_owner = 3;
 constexpr int code_unit = 2;
+constexpr int code_destroyed = 1;  // a PyCodeEvent
 
 constexpr std::ptrdiff_t longest_text = 1024;
 
@@ -58,8 +60,14 @@ std::atomic<bool>& mark_of(const char* code) noexcept {
   return described[mix(0, std::uintptr_t(code)) % std::size(described)];
 }
 
+int watch_code(int event, const char* code) noexcept {
+  if (event == code_destroyed && mark_of(code).load() && mark_of(code).exchange(false))
+    ++generation;
+  return 0;
+}
+
 void free_code_and_note_it(const char* code) {
-  if (mark_of(code).load() && mark_of(code).exchange(false)) ++generation;
+  watch_code(code_destroyed, code);
   python.free_code(code);
 }
 
@@ -73,6 +81,26 @@ T field(const char* object, int offset) noexcept {
 template <class T>
 bool find_symbol(T& pointer, const char* name) noexcept {
   return (pointer = reinterpret_cast<T>(dlsym(RTLD_DEFAULT, name)));
+}
+
+// From 3.14, the low bit says whether the frame's reference is counted.
+const char* code_of(const char* frame) noexcept {
+  const auto bits = field<std::uintptr_t>(frame, layout.code);
+  return reinterpret_cast<const char*>(bits & ~std::uintptr_t{1});
+}
+
+bool hear_of_dead_code(char* code_type) noexcept {
+  int (*add_watcher)(decltype(watch_code)*);
+  void (*clear_error)();
+  if (find_symbol(add_watcher, "PyCode_AddWatcher") && find_symbol(clear_error, "PyErr_Clear")) {
+    if (add_watcher(watch_code) >= 0) return true;
+    clear_error();  // other tools have taken every slot
+    return false;
+  }
+  // Python 3.11 has no watchers.
+  auto* dealloc = reinterpret_cast<decltype(python.free_code)*>(code_type + type_dealloc);
+  python.free_code = std::exchange(*dealloc, free_code_and_note_it);
+  return true;
 }
 
 // The main thread is the one that would stop us, so it need not say that it is reading.
@@ -97,8 +125,8 @@ void for_each_frame(auto visit) {
 // The interpreter's own frames, and one that has yet to begin, are in no traceback either.
 bool is_shown(const char* frame) noexcept {
   const char owner = field<char>(frame, layout.owner);
-  if (owner == owned_by_c_stack) return false;
-  const char* code = field(frame, layout.code);
+  if (owner >= first_hidden_owner) return false;
+  const char* code = code_of(frame);
   const char* first = code + layout.bytecode + code_unit * field<int>(code, layout.first_traceable);
   return owner == owned_by_generator || field(frame, frame_instruction) >= first;
 }
@@ -119,7 +147,7 @@ std::string to_utf8(const char* text) {
 }  // namespace
 
 bool start() noexcept {
-  if (python.free_code) return started;
+  if (layout.version) return started;
   const unsigned long* version;
   char* code_type;
   // The functions read only what never changes, so they need no GIL.
@@ -135,10 +163,7 @@ bool start() noexcept {
         known.bytecode != field<std::ptrdiff_t>(code_type, type_basic_size))
       continue;
     layout = known;
-    // Python 3.11 has no other way to hear of a code object's death.
-    auto* dealloc = reinterpret_cast<decltype(python.free_code)*>(code_type + type_dealloc);
-    python.free_code = std::exchange(*dealloc, free_code_and_note_it);
-    started = true;
+    started = hear_of_dead_code(code_type);
   }
   return started;
 }
@@ -167,7 +192,7 @@ Walk::Walk() {
   const std::uint64_t seed = mix(0, generation.load());
   for_each_frame([&](const char* frame) {
     if (!is_shown(frame)) return;
-    const char *code = field(frame, layout.code), *instruction = field(frame, frame_instruction);
+    const char *code = code_of(frame), *instruction = field(frame, frame_instruction);
     mark_of(code) = true;
     places_.push_back({mix(seed, std::uintptr_t(instruction)), code, instruction});
   });
