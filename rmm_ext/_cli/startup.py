@@ -40,6 +40,9 @@ class _Program:
     def prepare_rmm(self, resources: ModuleType) -> None:
         import rmm
 
+        from rmm_ext._compat import rmm_callbacks
+
+        rmm_callbacks.install()
         for device in range(_MOST_DEVICES):
             build = functools.partial(self._build_resource, device)
             rmm.mr.set_per_device_resource(device, resources.DeferredResource(build, device))

@@ -40,4 +40,12 @@ def adapt(library: str, adaptor: str, share: Callable[[ModuleType], None]) -> No
                 stacklevel=2,
             )
 
-    import_after(library, adaptor, partial(attempt, share), load=partial(attempt, import_module))
+    def run(step: Callable[[Any], object], argument: object) -> None:
+        try:
+            from rmm_ext._native._signals import Uninterrupted
+        except ImportError:  # RMM is missing or mismatched, which the step will report
+            attempt(step, argument)
+        else:  # or what a signal's handler raises would pass for the step's failure
+            Uninterrupted(attempt)(step, argument)
+
+    import_after(library, adaptor, partial(run, share), load=partial(run, import_module))

@@ -1,1 +1,3 @@
-"""Gives the core its hooks for overflow; Python sees nothing of them."""
+from rmm.mr import FailureCallbackResourceAdaptor
+
+def guard_callback(adaptor: FailureCallbackResourceAdaptor) -> None: ...

@@ -10,6 +10,7 @@ from rmm.pylibrmm.memory_resource cimport FailureCallbackResourceAdaptor
 from rmm import mr
 
 from rmm_ext._base import overflow_warning
+from rmm_ext._native._signals import Uninterrupted
 
 
 cdef extern from "bindings/overflow.hpp" namespace "rmm_ext" nogil:
@@ -55,7 +56,7 @@ cdef Spill _spill(int device, size_t nbytes) noexcept nogil:
     with gil:
         try:
             for callback in _callbacks(device):
-                if callback(nbytes):
+                if Uninterrupted(callback)(nbytes):
                     return Spill.freed
         except MemoryError:
             pass
@@ -65,7 +66,19 @@ cdef Spill _spill(int device, size_t nbytes) noexcept nogil:
 
 
 cdef void _announce(int device, size_t requested, size_t on_host, size_t most) noexcept with gil:
-    overflow_warning.warn(device, requested, on_host, most)
+    Uninterrupted(overflow_warning.warn)(device, requested, on_host, most)
+
+
+def guard_callback(FailureCallbackResourceAdaptor adaptor not None):
+    """Makes a new adaptor's callback `Uninterrupted`, before anything refers to its C++ part."""
+    if isinstance(adaptor._callback, Uninterrupted):
+        return
+    cdef FailureCallbackResourceAdaptor guarded = FailureCallbackResourceAdaptor(
+        adaptor.upstream_mr, Uninterrupted(adaptor._callback)
+    )
+    adaptor.c_obj.swap(guarded.c_obj)
+    adaptor.c_ref.swap(guarded.c_ref)
+    adaptor._callback = guarded._callback
 
 
 overflow_hooks.spill = _spill

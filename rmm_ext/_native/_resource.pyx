@@ -18,6 +18,7 @@ from rmm_ext._native._core cimport CUstream, PoolAccount, PoolOptions, raise_in_
 import atexit
 import threading
 
+from rmm.pylibrmm.memory_resource import get_per_device_resource
 from rmm.pylibrmm.stream import DEFAULT_STREAM
 
 from rmm_ext._base.environment import keep_nccl_registration_off
@@ -25,6 +26,7 @@ from rmm_ext._base.options import check_flag
 from rmm_ext._base.sizes import PoolSizes, parse_overflow
 from rmm_ext._base.stats_record import Stats
 from rmm_ext._native import _cuda, _overflow, _stacks  # no-cython-lint
+from rmm_ext._native._signals import Uninterrupted
 
 
 cdef extern from "bindings/resources.hpp" namespace "rmm_ext" nogil:
@@ -72,7 +74,7 @@ cdef extern from "bindings/api.h" nogil:
 
 
 cdef extern from "bindings/python_references.hpp" nogil:
-    void start_keeping "rmm_ext::python_references::install"() noexcept
+    void start_keeping "rmm_ext::python_references::install"(object, object) noexcept
     void stop_keeping "rmm_ext::python_references::stop"() noexcept
 
 
@@ -225,12 +227,18 @@ cdef class DeferredResource(DeviceMemoryResource):
         point_at(self.c_ref, deref(self.c_obj))
 
 
+def _build_once(DeferredResource deferred):
+    with deferred._building:
+        if deferred.upstream_mr is None:
+            deferred.upstream_mr = deferred._build()
+
+
 cdef void _build_upstream(PyObject* owner, BuildResult& result) noexcept with gil:
     cdef DeferredResource deferred = <DeferredResource>owner
     try:
-        with deferred._building:
-            if deferred.upstream_mr is None:
-                deferred.upstream_mr = deferred._build()
+        Uninterrupted(_build_once)(deferred)
+        if deferred.upstream_mr is None:
+            raise RuntimeError("rmm_ext: the program began to exit while its pool was being built.")
         result.succeed(deferred.upstream_mr.get_mr())
     except BaseException as error:
         result.out_of_memory = isinstance(error, MemoryError)
@@ -263,5 +271,5 @@ def apply_torch_settings(
         rmm_ext_apply_settings(device, collection_threshold, expandable_segments, reuse_in_capture)
 
 
-start_keeping()
+start_keeping(get_per_device_resource, Uninterrupted(list.clear))
 atexit.register(lambda: stop_keeping())

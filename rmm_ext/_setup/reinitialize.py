@@ -23,6 +23,8 @@ from rmm_ext._setup.stats import stats
 import rmm
 from rmm.mr import DeviceMemoryResource
 
+from rmm_ext._compat import rmm_callbacks
+
 _NOT_SUPPORTED = 801  # as the driver numbers it
 
 installing = threading.RLock()
@@ -98,6 +100,7 @@ def build_resources(
 ) -> dict[int, DeviceMemoryResource]:
     sizes = {device: options.sizes.on(device, _cuda.total_memory(device)) for device in devices}
     sampling.check_frames(options)
+    rmm_callbacks.install()
     built: dict[int, DeviceMemoryResource] = {}
     try:
         for device in devices:

@@ -72,6 +72,9 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
         _choice.made = made
         torch_settings.install()
         torch_backward.install_if_wanted()
+        from rmm_ext._compat import rmm_callbacks  # the core has explained a missing RMM by now
+
+        rmm_callbacks.install()
         return made.allocator
 
 

@@ -7,16 +7,17 @@
 
 namespace rmm_ext::python_references {
 
+// Neither lets a signal's handler run, whose exception would be lost here.
+inline PyObject* resource_of;  // RMM's get_per_device_resource, which has no bytecode
+inline PyObject* clear_list;
+
 // Not `with gil` in Cython: a thread that asks for the GIL during exit is killed on the spot.
 inline void* retain(int device, const std::function<void()>& with_gil) {
   const PyGILState_STATE gil = PyGILState_Ensure();
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  PyObject* module = PyImport_ImportModule("rmm.mr");
-  PyObject* resource =
-      module ? PyObject_CallMethod(module, "get_per_device_resource", "i", device) : nullptr;
+  PyObject* resource = PyObject_CallFunction(resource_of, "i", device);
   with_gil();
-  Py_XDECREF(module);
   if (!resource) PyErr_WriteUnraisable(nullptr);
   PyErr_Restore(type, value, traceback);
   PyGILState_Release(gil);
@@ -30,6 +31,15 @@ struct Released {
 };
 inline Released& released = *new Released;
 
+// The last reference may run the `__del__` of what a callback holds.
+inline void drop(PyObject* object) {
+  PyObject* holder = Py_BuildValue("[N]", object);
+  PyObject* result = holder ? PyObject_CallFunctionObjArgs(clear_list, holder, nullptr) : nullptr;
+  if (!result) PyErr_WriteUnraisable(nullptr);
+  Py_XDECREF(result);
+  Py_XDECREF(holder);
+}
+
 inline int drop_released(void*) {
   if (in_forked_child()) return 0;
   std::unique_lock guard(released.lock);
@@ -39,7 +49,7 @@ inline int drop_released(void*) {
   for (const auto& [object, device] : objects) {
     try {
       ScopedContext context(device);  // or freeing its memory could open one on GPU 0
-      Py_DECREF(object);
+      drop(object);
     } catch (const std::exception& error) {
       warn(error, "A replaced resource is not destroyed.");
     }
@@ -56,7 +66,9 @@ inline void release(void* object, int device) noexcept try {
   warn(error, "A replaced resource is not destroyed.");
 }
 
-inline void install() {
+inline void install(PyObject* get_per_device_resource, PyObject* clear_uninterrupted) {
+  resource_of = Py_NewRef(get_per_device_resource);
+  clear_list = Py_NewRef(clear_uninterrupted);
   python_hooks = {retain, release};
   Py_AtExit([] { phase = Phase::process_ending; });
 }

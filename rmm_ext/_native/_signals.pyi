@@ -1,0 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
+class Uninterrupted:
+    def __init__(self, function: Callable[..., Any]) -> None: ...
+    def __call__(self, *arguments: Any) -> Any: ...
