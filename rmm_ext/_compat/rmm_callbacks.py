@@ -1,7 +1,7 @@
 """Keeps signal handlers out of the functions that RMM's resources call, such as cuDF's spill.
 
 RMM turns whatever is raised there into a RuntimeError, Ctrl-C included, and PyTorch's allocations
-pass through that. Tried on RMM 26.8 and 26.10.
+pass through that. Tried on RMM 26.10, and compiled against 26.8.
 """
 
 import functools

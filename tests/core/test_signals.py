@@ -20,9 +20,12 @@ from rmm_ext._setup.libraries import share_pool
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:GPU 0 is full")]
 
-each_library = pytest.mark.parametrize(
-    "allocate", [block, lambda size: rmm.DeviceBuffer(size=size)], ids=["torch", "rmm"]
-)
+# Python 3.14 looks for signals after `id(...)`, but not after a call with keywords.
+LIBRARIES = {
+    "torch": lambda size: id(block(size)),
+    "rmm": lambda size: id(rmm.DeviceBuffer(size=size)),
+}
+each_library = pytest.mark.parametrize("allocate", LIBRARIES.values(), ids=LIBRARIES)
 
 
 class Expired(Exception):
@@ -122,7 +125,7 @@ def test_in_a_resource_written_in_python(allocate, step):
     take, give = (functools.partial(call, name) for name in steps)
     rmm.mr.set_current_device_resource(rmm.mr.CallbackMemoryResource(take, give))
     with pytest.raises(Expired):
-        [allocate(MIB)].clear()
+        allocate(MIB)
     assert pool.stats().peak_live_bytes == MIB
     assert pool.stats().live_bytes == 0
 
@@ -173,7 +176,7 @@ def test_each_signal_is_heard_once_and_its_handling_stays_as_it_was():
     signal.siginterrupt(signal.SIGUSR2, False)
     before = action()
     with pytest.raises(Expired):
-        rmm.DeviceBuffer(size=80 * MIB)
+        LIBRARIES["rmm"](80 * MIB)
     assert heard == ["spilled", signal.SIGUSR2]
     assert sorted(loop.recv(8)) == [signal.SIGUSR1, signal.SIGUSR2]
     assert action() == before
