@@ -9,7 +9,7 @@ from rmm_ext._adaptor import core
 from rmm_ext._base.errors import CudaError
 
 UNAVAILABLE = (
-    "torch.OutOfMemoryError, snapshots, memory profiling, cudnn.benchmark, "
+    "snapshots, memory profiling, cudnn.benchmark, "
     'torch.compile(mode="reduce-overhead"), MemPool, and sending CUDA tensors to other processes'
 )
 
@@ -24,11 +24,10 @@ _SETTERS = {
 }
 
 
-def plain_allocator() -> "torch._C._cuda_CUDAAllocator":
+def plain_allocator(allocate: int) -> "torch._C._cuda_CUDAAllocator":
     from rmm_ext._native import _cuda
 
-    hooks = core.address("allocate"), core.address("deallocate")
-    allocator: Any = torch._C._cuda_customAllocator(*hooks)
+    allocator: Any = torch._C._cuda_customAllocator(allocate, core.address("deallocate"))
     for setter, function in _SETTERS.items():
         getattr(allocator, setter)(core.address(function))
     # torch tells a plain allocator nothing of peer access, and copies as if from cudaMalloc.

@@ -95,9 +95,10 @@ def _refuse_if_too_late() -> None:
             "PyTorch has already initialised CUDA, and can no longer change its allocator. Move "
             "rmm_ext.setup() or rmm_ext.distributed.init() above the first use of CUDA: "
             "torch.cuda.get_device_name(), get_device_properties(), current_device(), "
-            "set_device(), .cuda(), .to('cuda'), init_process_group(), or an import that does one "
-            "of these. In a notebook, a cell that already ran counts: restart the kernel and run "
-            "setup() first. Or start the program with `rmm-ext run`. Under Ray Train, pass "
+            "set_device(), .cuda(), .to('cuda'), init_process_group(), receiving a CUDA tensor, "
+            "or an import that does one of these. In a notebook, a cell that already ran counts: "
+            "restart the kernel and run setup() first. Or start the program with `rmm-ext run`. "
+            "Under Ray Train, pass "
             "torch_config=rmm_ext.distributed.ray_train.RmmTorchConfig()."
         )
 

@@ -9,6 +9,7 @@ import torch as _torch
 from rmm_ext._adaptor import choice as _choice
 from rmm_ext._base.environment import read_switch as _read_switch
 from rmm_ext._base.environment import warn_of_memory_saver as _warn_of_memory_saver
+from rmm_ext._compat import multiprocessing_messages as _messages
 from rmm_ext._compat import torch_sending as _sending
 
 __all__ = ["rmm_torch_allocator"]
@@ -49,7 +50,12 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
     def _load(self) -> "_torch._C._cuda_CUDAAllocator":
         from rmm_ext._adaptor import builder, fallback
         from rmm_ext._base.errors import AdaptorError
-        from rmm_ext._compat import torch_backward, torch_settings, torch_statistics
+        from rmm_ext._compat import (
+            torch_backward,
+            torch_out_of_memory,
+            torch_settings,
+            torch_statistics,
+        )
 
         required = _read_switch("RMM_EXT_REQUIRE_ADAPTOR")
         builder.require_cuda_build()
@@ -67,7 +73,8 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
                 RuntimeWarning,
                 stacklevel=3,
             )
-            made = _choice.Choice(fallback.plain_allocator(), is_adaptor=False)
+            plain = fallback.plain_allocator(torch_out_of_memory.allocate_hook())
+            made = _choice.Choice(plain, is_adaptor=False)
             torch_statistics.install()
         _choice.made = made
         torch_settings.install()
@@ -79,4 +86,5 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
 
 
 rmm_torch_allocator = _RmmTorchAllocator()
-_sending.install()  # also for a receiver that never swaps, so that it is told to
+_sending.install()  # also for a receiver that never swaps
+_messages.install()

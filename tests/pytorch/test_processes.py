@@ -1,5 +1,6 @@
 """CUDA tensors through torch.multiprocessing queues."""
 
+import gc
 import io
 import os
 import pickle
@@ -54,6 +55,7 @@ def exchange(send, receive):
     [
         pytest.param(None, None, id="pytorch to pytorch"),
         pytest.param({}, {}, id="ours to ours"),
+        pytest.param({}, None, id="ours to pytorch"),
         pytest.param(None, {}, id="pytorch to ours"),
         pytest.param(RESOURCES["rmm"], None, id="rmm's pool to pytorch"),
         pytest.param(RESOURCES["rmm"], {}, id="rmm's pool to ours"),
@@ -84,7 +86,8 @@ def test_both_processes_see_the_same_memory(sender, receiver):
 
 
 @pytest.mark.simulated(devices=1, gib=1)
-def test_a_sent_tensor_is_kept_for_its_receiver_and_reclaimed_when_memory_runs_out():
+@pytest.mark.parametrize("receiver", [{}, None], ids=["ours", "pytorch"])
+def test_a_sent_tensor_is_kept_for_its_receiver_and_reclaimed_when_memory_runs_out(receiver):
     go = FORK.Queue()
 
     def send(put, wait):
@@ -103,8 +106,9 @@ def test_a_sent_tensor_is_kept_for_its_receiver_and_reclaimed_when_memory_runs_o
         assert torch.cuda.memory_stats()["num_ooms"] == 0
 
     def receive(get, signal):
-        use_ours()
-        tensor = pickle.loads(get())
+        install(receiver)
+        tensor = pickle.loads(get())[1:]
+        gc.collect()
         signal()
         go.get(timeout=WAIT)
         tail = tensor[-16:].cpu().tolist()
@@ -113,6 +117,23 @@ def test_a_sent_tensor_is_kept_for_its_receiver_and_reclaimed_when_memory_runs_o
         return tail, simcuda.mappings()
 
     assert exchange(send, receive) == (list(range(16)), 0)
+
+
+@pytest.mark.gpu(devices=2)
+def test_under_pytorchs_allocator_a_received_tensor_reaches_peers_but_is_not_sent_on():
+    def receive(get, signal):
+        block(1)
+        tensor = get()
+        with pytest.raises(RuntimeError, match="received from another process"):
+            ForkingPickler.dumps(tensor)
+        return tensor.to("cuda:1").tolist(), torch.cuda.get_allocator_backend()
+
+    def send(put, wait):
+        use_ours()
+        put(tensor := pattern(3).cuda())
+        return tensor
+
+    assert exchange(send, receive) == ([0, 1, 2], "native")
 
 
 def error_in_receiver(send, receiver):
@@ -133,11 +154,6 @@ def sending(options):
         return tensor
 
     return send
-
-
-@pytest.mark.gpu
-def test_a_receiver_without_our_allocator_is_told_so():
-    assert "does not use rmm_torch_allocator" in error_in_receiver(sending({}), None)
 
 
 @pytest.mark.gpu

@@ -9,7 +9,8 @@ import torch
 
 import rmm_ext
 import simcuda
-from pytorch.helpers import MIB, block, in_fork, overlap, span
+from pytorch.helpers import MIB, block, in_fork, overlap, span, use_ours
+from pytorch.test_processes import exchange
 from rmm_ext.allocators.torch import rmm_torch_allocator
 
 
@@ -91,7 +92,7 @@ def test_statistics_are_as_under_pytorchs_allocator(api):
 def test_the_settings_are_obeyed(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.25")
     fall_back()
-    with pytest.raises((RuntimeError, MemoryError), match="set_per_process_memory_fraction"):
+    with pytest.raises(torch.OutOfMemoryError, match="set_per_process_memory_fraction"):
         block(300 * MIB)
     assert torch.cuda.memory_stats()["num_ooms"] == 1
 
@@ -100,9 +101,21 @@ def test_the_settings_are_obeyed(monkeypatch):
 def test_the_memory_fraction_is_enforced_with_an_exception():
     fall_back()
     torch.cuda.set_per_process_memory_fraction(0.25)
-    with pytest.raises((RuntimeError, MemoryError), match="set_per_process_memory_fraction"):
+    with pytest.raises(torch.OutOfMemoryError, match="set_per_process_memory_fraction"):
         block(300 * MIB)
     assert block(200 * MIB).data_ptr()
+
+
+@pytest.mark.gpu
+def test_running_out_is_pytorchs_error_also_in_a_backward_pass(resource):
+    fall_back(**resource)
+    sentences = r"^CUDA out of memory. Tried to allocate 4.00 TiB. GPU 0 has a total capacity of "
+    with pytest.raises(torch.OutOfMemoryError, match=sentences):
+        block(1 << 42)
+    weights = torch.empty(1, device="cuda", requires_grad=True)
+    with pytest.raises(torch.OutOfMemoryError, match=sentences):
+        weights.expand(1 << 40)[:1].sum().backward()
+    assert block(MIB).zero_().data_ptr()
 
 
 @pytest.mark.simulated(devices=1, lazy=True)
@@ -151,3 +164,18 @@ def test_a_tensor_sent_to_another_process_fails_there_with_the_cause():
         message = ForkingPickler.dumps(block(MIB))
     with pytest.raises(RuntimeError, match="without its adaptor"):
         ForkingPickler.loads(message)
+
+
+@pytest.mark.gpu
+def test_a_tensor_from_a_process_with_the_adaptor_opens(monkeypatch):
+    def send(put, wait):
+        monkeypatch.undo()
+        use_ours()
+        put(tensor := torch.arange(5).cuda())
+        return tensor
+
+    def receive(get, signal):
+        fall_back()
+        return get().tolist()
+
+    assert exchange(send, receive) == list(range(5))

@@ -1,0 +1,5 @@
+from collections.abc import Callable
+
+class Mapping:
+    address: int
+    def __init__(self, handle: bytes, device: int, release: Callable[[], object]) -> None: ...
