@@ -13,13 +13,13 @@ from wrapt import register_post_import_hook
 
 from rmm_ext._cli import settings
 from rmm_ext._compat import torch_watching
+from rmm_ext._trace.format import Gpu, Process
 
 if TYPE_CHECKING:
     from rmm_ext._base.stats_record import Stats
     from rmm_ext._cli.watching.metrics import Metrics
     from rmm_ext._cli.watching.pools import Pools
     from rmm_ext._cli.watching.torch_allocator import TorchAllocator
-    from rmm_ext._trace.format import Process
 
     Source = Pools | TorchAllocator
 
@@ -90,7 +90,7 @@ class Watcher:
             if self._metrics and self._has_used_driver:  # no thread in a process that may yet fork
                 self._metrics.start()
 
-    def _publish(self, source: "Source", process: "Process") -> None:
+    def _publish(self, source: "Source", process: Process) -> None:
         source.record(process)
         if self._metrics_path:
             from rmm_ext._cli.watching.metrics import Metrics
@@ -98,7 +98,7 @@ class Watcher:
             self._metrics = self._metrics or Metrics(self._metrics_path, source.poll)
             self._metrics.process = process
 
-    def _identify(self, *, may_use_driver: bool) -> "Process":
+    def _identify(self, *, may_use_driver: bool) -> Process:
         from rmm_ext._cli.watching import identity
 
         return identity.find(self._selected, may_use_driver=may_use_driver)
@@ -121,9 +121,7 @@ class Watcher:
             exit_stats.write(process, stats)
 
 
-def _with_totals(process: "Process", stats: "dict[int, Stats]", milliseconds: int) -> "Process":
-    from rmm_ext._trace.format import Gpu
-
+def _with_totals(process: Process, stats: "dict[int, Stats]", milliseconds: int) -> Process:
     gpus = {
         device: replace(
             process.gpus.get(device, Gpu()),

@@ -14,7 +14,7 @@ from rmm_ext._trace.analysis.usage import Failure, Group, MemoryState, Usage
 from rmm_ext._trace.analysis.usage import Trace as Trace
 from rmm_ext._trace.analysis.verdict import Diagnosis, Evidence
 from rmm_ext._trace.format import Kind
-from rmm_ext._trace.format.events import EVENT, Events, Origin, Recording, Stretches, joined
+from rmm_ext._trace.format.events import EVENT, Events, InMemory, Origin, Stretches, joined
 from rmm_ext._trace.format.reader import LIVE_BYTES_LIMIT, TraceError, TraceReader
 
 LISTED_GROUPS = 8
@@ -34,7 +34,7 @@ def replay(
 
 
 def replay_recording(
-    recording: Recording, *, intervals: int = 1024, batch_size: int = 1 << 20
+    recording: TraceReader | InMemory, *, intervals: int = 1024, batch_size: int = 1 << 20
 ) -> Trace:
     devices: dict[int, _DeviceReplay] = {}
     count = 0

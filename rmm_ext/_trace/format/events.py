@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -44,23 +44,9 @@ class Origin(NamedTuple):
     region: str = ""
 
 
-class Recording(Protocol):
-    """One process's events. The attributes are final once `batches()` is exhausted."""
-
-    path: Path
-    process: Process
-    complete: bool
-    origins: list[Origin]  # indexed by the events' `origin`, and set before use; 0 is `Origin()`
-    past: Stretches  # the envelope of the events that --keep dropped, set by the first batch
-
-    def batches(self, size: int) -> Iterator[Events]:
-        """Yields all events in order, about `size` at a time, and no empty batch. Each call
-        starts over."""
-
-
 @dataclass
 class InMemory:
-    """A `Recording` of events that are trusted to be within the format's limits."""
+    """Trusted events, with the attributes of a `TraceReader`."""
 
     path: Path
     process: Process

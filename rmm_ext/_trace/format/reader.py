@@ -37,7 +37,7 @@ class TraceError(ValueError):
 
 
 class TraceReader:
-    """A `Recording` that is read from a file."""
+    """One process's events. The attributes are final once `batches()` is exhausted."""
 
     def __init__(self, path: Path, on_progress: Callable[[int], object] = lambda _: None) -> None:
         self.path = path
@@ -58,6 +58,7 @@ class TraceReader:
                 self._pinned = None
 
     def batches(self, size: int = 1 << 20) -> Iterator[Events]:
+        """Yields all events in order, about `size` at a time. Each call starts over."""
         self._rewind()
         batch = bytearray()
         places: list[tuple[int, int]] = []  # of each chunk: its offset in the batch and the file
@@ -80,8 +81,8 @@ class TraceReader:
             yield self._checked(batch, places)
 
     def _rewind(self) -> None:
-        self.origins = [Origin()]
-        self.past: Stretches = np.empty(0, STRETCH)
+        self.origins = [Origin()]  # indexed by the events' `origin`
+        self.past: Stretches = np.empty(0, STRETCH)  # the envelope of what --keep dropped
         self._frames: list[Frame] = []
         self._may_have_past = True
         self._event_bytes: int = EVENT.itemsize

@@ -21,13 +21,9 @@ class Row:
         return (time - self.start_time) / 1e9
 
     def when(self, time: int) -> str:
-        if self.is_timed:
+        if self.usage.is_timed:
             return duration(self.seconds(time))
         return f"event {(time - self.start_time) // 1000:,}"
-
-    @property
-    def is_timed(self) -> bool:
-        return self.usage.is_timed
 
     @property
     def capacity(self) -> int | None:

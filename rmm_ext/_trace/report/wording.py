@@ -122,9 +122,8 @@ def _has_few_samples(row: Row, verdict: Verdict) -> bool:
 def _leak(row: Row, verdict: Verdict, growth: Growth) -> str:
     elapsed = max(growth.end.time - growth.start.time, 1)
     per_second = growth.bytes / elapsed * 1e9
-    rate = (
-        _rate(per_second) if row.is_timed else f"{format_bytes(per_second / 1e3)} in 1,000 events"
-    )
+    is_timed = row.usage.is_timed
+    rate = _rate(per_second) if is_timed else f"{format_bytes(per_second / 1e3)} in 1,000 events"
     text = (
         f"live memory grows by {rate}{_where(verdict)}. It rose by {format_bytes(growth.bytes)} "
         f"between {row.when(growth.start.time)} and {row.when(growth.end.time)}."
@@ -135,7 +134,7 @@ def _leak(row: Row, verdict: Verdict, growth: Growth) -> str:
         return text
     on_card = min(growth.top.bytes, growth.top.held or growth.top.bytes)  # without what is paused
     seconds = max(row.capacity - on_card, 0) / per_second
-    left = duration(seconds, digits=1) if row.is_timed else f"{seconds * 1e6:,.0f} events"
+    left = duration(seconds, digits=1) if is_timed else f"{seconds * 1e6:,.0f} events"
     return f"{text} At this rate, its {format_bytes(row.capacity)} will be full within {left}."
 
 

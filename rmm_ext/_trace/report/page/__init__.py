@@ -64,14 +64,14 @@ def chart_data(rows: Sequence[Row], charted: Sequence[Row]) -> dict[str, Any]:
     top = max((max(r.usage.peak_held_bytes, r.usage.peak.live_bytes) for r in rows), default=0)
     unit = [name for name, size in _UNITS.items() if size <= max(top, 1)][-1]
 
-    ends = [row.seconds(int(row.usage.timeline["time"][-1])) for row in charted if row.is_timed]
+    ends = [r.seconds(int(r.usage.timeline["time"][-1])) for r in charted if r.usage.is_timed]
     clock = time_unit(max(ends, default=0))
 
     def scaled(amount: int) -> float:
         return float(f"{amount / _UNITS[unit]:.5g}")
 
     def timeline(row: Row) -> dict[str, Any]:
-        tick, tick_seconds = clock if row.is_timed else ("events", 1e-6)
+        tick, tick_seconds = clock if row.usage.is_timed else ("events", 1e-6)
 
         def seconds(time: int) -> float:
             return round(row.seconds(time) / tick_seconds, 6)
