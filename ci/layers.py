@@ -6,14 +6,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Lowest first. Each row has a layer's parts, and the outside code that may be used from there up.
+# A file belongs to the longest part that its path starts with.
 CPP_LAYERS = [
     ({"base"}, set[str]()),
     ({"driver"}, {"cuda.h"}),
-    ({"device"}, set[str]()),
+    ({"streams"}, set[str]()),
+    ({"pool/blocks"}, set[str]()),
+    ({"pool/pages", "pool/policy.hpp"}, set[str]()),
+    ({"pool/placement"}, set[str]()),
     ({"pool"}, set[str]()),
-    ({"ipc", "trace", "explain"}, set[str]()),
+    ({"device"}, set[str]()),
+    ({"profile/sampling"}, set[str]()),
+    ({"pools/regions", "pools/pausing"}, set[str]()),
+    ({"pools/members"}, set[str]()),
+    ({"pools/ledger"}, set[str]()),
+    ({"pools"}, set[str]()),
+    ({"ipc", "trace", "profile"}, set[str]()),
     ({"resources"}, {"rmm", "cuda"}),
-    ({"ledger"}, set[str]()),
     ({"bindings"}, {"Python.h"}),
 ]
 TORCH_HEADERS = {"ATen", "c10", "pybind11", "torch"}
@@ -29,6 +38,12 @@ def _is_above(used: str, part: str, layers: Layers) -> bool:
     return used != part and used in above
 
 
+def _part_of(path: str, parts: set[str]) -> str:
+    """Outside code goes by its first folder."""
+    own = [part for part in parts if f"{path}/".startswith(f"{part}/")]
+    return max(own, key=len, default=path.partition("/")[0])
+
+
 def _includes(text: str) -> list[str]:
     found = re.findall(r'^\s*#\s*include\s*[<"](.+?)[>"]', text, re.MULTILINE)
     return [header.removeprefix("../") for header in found]
@@ -40,9 +55,9 @@ def problems(package: Path) -> Iterator[str]:
         if path.suffix not in (".cpp", ".hpp", ".h"):
             continue
         relative = path.relative_to(package)
-        part = relative.parts[1]
+        part = _part_of("/".join(relative.parts[1:]), parts)
         text = path.read_text(encoding="utf-8")
-        tops = [(header, header.partition("/")[0]) for header in _includes(text)]
+        tops = [(header, _part_of(header, parts)) for header in _includes(text)]
         if relative.parts[0] != "_cpp":  # the adaptor, which sees the core only through C
             wrong = [h for h, top in tops if top in parts | {"rmm"} and h not in C_INTERFACE]
         elif part in parts:

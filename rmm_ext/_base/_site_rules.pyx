@@ -4,7 +4,7 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 
-cdef extern from "explain/site_rules.hpp" namespace "rmm_ext::site_rules":
+cdef extern from "profile/site_rules.hpp" namespace "rmm_ext::site_rules":
     cdef cppclass Frame "rmm_ext::Frame":
         string file, function
 

@@ -29,7 +29,7 @@ cdef extern from "driver/context.hpp" namespace "rmm_ext" nogil:
     void pop_context() except +raise_in_python
 
 
-cdef extern from "pool/pool.hpp" namespace "rmm_ext" nogil:
+cdef extern from "pools/pools.hpp" namespace "rmm_ext" nogil:
     cdef struct PoolOptions:
         size_t initial_bytes
         size_t maximum_bytes
@@ -37,11 +37,11 @@ cdef extern from "pool/pool.hpp" namespace "rmm_ext" nogil:
         bool move_pages
         size_t overflow_bytes
 
-    cdef struct PoolAccount:
+    cdef struct FamilyStats:
         size_t live_bytes
-        size_t peak_live_bytes "peak_live_since_reset"
+        size_t peak_live_bytes
         size_t held_bytes
-        size_t peak_held_bytes "peak_held_since_reset"
+        size_t peak_held_bytes
         size_t other_live_bytes
         uint64_t driver_calls
         uint64_t page_moves

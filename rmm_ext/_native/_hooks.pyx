@@ -13,11 +13,11 @@ cdef extern from "rmm/cuda_device.hpp" namespace "rmm" nogil:
 
 # Without `except +`, so that C++ exceptions pass through the hooks to PyTorch. With it, Cython
 # would print the error and return null.
-cdef extern from "ledger/ledger.hpp" namespace "rmm_ext" nogil:
-    cdef cppclass Ledger:
+cdef extern from "resources/torch_resource.hpp" namespace "rmm_ext" nogil:
+    cdef cppclass TorchResource:
         void* allocate(size_t, CUstream)
 
-    Ledger& per_device_resource "rmm_ext::Ledger::of"(cuda_device_id)
+    TorchResource& per_device_resource "rmm_ext::TorchResource::of"(cuda_device_id)
     void return_to_owner "rmm_ext::Ledger::deallocate"(void*, int)
 
 

@@ -18,7 +18,7 @@ import rmm_ext._native._stacks  # no-cython-lint
 from rmm_ext._native._holders import holders_of, statement_at
 
 
-cdef extern from "device/region_scope.hpp" namespace "rmm_ext" nogil:
+cdef extern from "pools/regions/region_scope.hpp" namespace "rmm_ext" nogil:
     cdef cppclass Region:
         @staticmethod
         const Region& named(const string&, bool) except +raise_in_python
@@ -44,9 +44,9 @@ cdef extern from "device/region_scope.hpp" namespace "rmm_ext" nogil:
 
 cdef extern from "bindings/regions.hpp" namespace "rmm_ext" nogil:
     const Region* region_or_all(const string&) except +raise_in_python
-    bool bypasses "rmm_ext::torch_bypasses_pool"(int) except +raise_in_python
-    size_t pause_region(int, const Region*, bool) except +raise_in_python
-    bool resume_region(int, const Region*) except +raise_in_python
+    size_t bytes_left_by_pause(int, const Region*) except +raise_in_python
+    size_t pause_region "rmm_ext::pause"(int, const Region*, bool, bool) except +raise_in_python
+    bool resume_region "rmm_ext::resume"(int, const Region*) except +raise_in_python
 
 
 cdef extern from "bindings/pause_watch.hpp" namespace "rmm_ext" nogil:
@@ -147,19 +147,13 @@ def call_carrying_region(function, /, *arguments, **keywords):
         RegionScope.carry(before)
 
 
-def torch_bypasses_pool(int device):
-    """Whether cudaMalloc stands in for the pool under PyTorch."""
-    with nogil:
-        answer = bypasses(device)
-    return answer
-
-
-def pause(int device, str name, bool keep):
+def pause(int device, str name, bool keep, bool graphs_are_registered):
     cdef const Region* region = region_or_all(name.encode())
     with nogil:
-        released = pause_region(device, region, keep)
+        released = pause_region(device, region, keep, graphs_are_registered)
         note_pauses(device)
-    return released
+        left = bytes_left_by_pause(device, region)
+    return released, left
 
 
 def resume(int device, str name):

@@ -13,7 +13,7 @@ from rmm.pylibrmm.memory_resource cimport DeviceMemoryResource
 from rmm.pylibrmm.memory_resource cimport PoolMemoryResource as RmmPool
 from rmm.pylibrmm.stream cimport Stream
 
-from rmm_ext._native._core cimport CUstream, PoolAccount, PoolOptions, raise_in_python
+from rmm_ext._native._core cimport CUstream, FamilyStats, PoolOptions, raise_in_python
 
 import atexit
 import threading
@@ -25,16 +25,16 @@ from rmm_ext._base.environment import keep_nccl_registration_off
 from rmm_ext._base.options import check_flag
 from rmm_ext._base.sizes import PoolSizes, parse_overflow
 from rmm_ext._base.stats_record import Stats
-from rmm_ext._native import _cuda, _overflow, _stacks  # no-cython-lint
+from rmm_ext._native import _cuda, _overflow, _pointer_needs, _stacks  # no-cython-lint
 from rmm_ext._native._signals import Uninterrupted
 
 
 cdef extern from "bindings/resources.hpp" namespace "rmm_ext" nogil:
     cdef cppclass PoolResource:
         PoolResource(int, const PoolOptions&) except +raise_in_python
-        PoolAccount glance() except +raise_in_python
-        PoolAccount stats() except +raise_in_python
-        PoolAccount reset_peaks() except +raise_in_python
+        FamilyStats glance() except +raise_in_python
+        FamilyStats stats() except +raise_in_python
+        FamilyStats reset_peaks() except +raise_in_python
         size_t trim() except +raise_in_python
         void configure(const PoolOptions&) except +raise_in_python
         void deallocate_checked(void*, CUstream) except +raise_in_python
@@ -127,6 +127,7 @@ cdef class VirtualPoolMemoryResource(DeviceMemoryResource):
         }
         cdef PoolOptions options = _pool_options(self._keywords, self._device)
         self._maximum_bytes = options.maximum_bytes
+        _pointer_needs.start_watching()
         with nogil:
             self.c_obj.reset(new PoolResource(self._device, options))
         point_at(self.c_ref, deref(self.c_obj))
@@ -180,7 +181,7 @@ cdef class VirtualPoolMemoryResource(DeviceMemoryResource):
             account = deref(self.c_obj).reset_peaks()
         return self._describe(account)
 
-    cdef _describe(self, PoolAccount account):
+    cdef _describe(self, FamilyStats account):
         cdef dict counters = account
         counters["torch_live_bytes"] = account.live_bytes - counters.pop("other_live_bytes")
         return Stats(

@@ -13,7 +13,7 @@ import atexit
 from rmm_ext._base import sites
 
 
-cdef extern from "base/python_frames.hpp" nogil:
+cdef extern from "profile/sampling/python_frames.hpp" nogil:
     bool start_walking "rmm_ext::python_frames::start"() noexcept
     void stop_walking "rmm_ext::python_frames::stop"() noexcept
 

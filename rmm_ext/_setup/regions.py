@@ -9,7 +9,8 @@ from typing import ParamSpec, TypeVar
 
 from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.options import check_flag
-from rmm_ext._compat import torch_backward, torch_caches
+from rmm_ext._base.sizes import format_bytes
+from rmm_ext._compat import torch_backward, torch_caches, torch_nccl
 from rmm_ext._native import _regions
 from rmm_ext._native._resource import DeferredResource, VirtualPoolMemoryResource
 from rmm_ext._placement.devices import DeviceLike, parse_device
@@ -63,12 +64,6 @@ def pause(name: str | None = None, *, keep: bool = True, device: "DeviceLike | N
     region_name, keep = _name_or_all(name), check_flag("keep", keep, default=True)
     index = parse_device(device)
     _require_our_pool(index)
-    if serves_torch() and _regions.torch_bypasses_pool(index):
-        raise RuntimeError(
-            f"rmm_ext cannot pause on GPU {index}: PyTorch's tensors there come from cudaMalloc, "
-            "and not from the pool. Leave out expandable_segments:False, and check that "
-            "`rmm-ext build` succeeds."
-        )
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized() and not serves_torch():
         warnings.warn(
@@ -77,8 +72,16 @@ def pause(name: str | None = None, *, keep: bool = True, device: "DeviceLike | N
             RuntimeWarning,
             stacklevel=2,
         )
-    released = _regions.pause(index, region_name, keep)
+    released, left = _regions.pause(index, region_name, keep, torch_nccl.registers_graphs())
     torch_caches.after_pause(index, of_region=name is not None, keep=keep)
+    if left:
+        warnings.warn(
+            f"{format_bytes(left)} of live memory on GPU {index} was not paused, because it comes "
+            "from cudaMalloc, as expandable_segments:False or a library had asked. Allocate what "
+            "is to be paused inside `with rmm_ext.region(name)`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return released
 
 

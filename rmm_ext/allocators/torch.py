@@ -51,6 +51,7 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
         from rmm_ext._adaptor import builder, fallback
         from rmm_ext._base.errors import AdaptorError
         from rmm_ext._compat import (
+            engine_all_reduce,
             torch_backward,
             torch_out_of_memory,
             torch_settings,
@@ -78,6 +79,7 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
             torch_statistics.install()
         _choice.made = made
         torch_settings.install()
+        engine_all_reduce.install()
         torch_backward.install_if_wanted()
         from rmm_ext._compat import rmm_callbacks  # the core has explained a missing RMM by now
 

@@ -67,7 +67,8 @@ def test_a_replay_takes_as_long_as_the_program(tmp_path):
     }
     for allocator, clock in [(allocators.DEFAULT, "overlapping"), (allocators.OURS, "blocking")]:
         replayed = in_fork(modelled.measure, allocator, path, clock, None, 1)
-        assert replayed["step_seconds"] == pytest.approx(in_fork(run, allocator, clock), rel=1e-4)
+        # A fence has an event for each stream that was made, and a replay makes only those in use.
+        assert replayed["step_seconds"] == pytest.approx(in_fork(run, allocator, clock), rel=5e-4)
         if allocator == allocators.DEFAULT:  # which adds none to the program's own
             assert replayed["host_waits"] == replayed["stream_waits"] == 0
     with pytest.raises(MemoryError):

@@ -5,15 +5,16 @@ namespace rmm_ext::policy {
 
 constexpr std::size_t GiB = 1024 * MiB, granule = 2 * MiB;
 
-using enum Rhythm;
+using enum Repetition;
 
-constexpr Load holding(std::size_t held, Rhythm rhythm = novel, std::size_t small_pages = GiB) {
-  return {4 * GiB, 8 * GiB, held, small_pages, rhythm};
+constexpr Load holding(std::size_t held, Repetition repetition = novel,
+                       std::size_t small_pages = GiB) {
+  return {4 * GiB, 8 * GiB, held, small_pages, repetition};
 }
 
-static_assert(rhythm(false, 0, 0) == novel && rhythm(false, 48, 40) == novel);
-static_assert(rhythm(true, 1, 1) == recurring && rhythm(false, 49, 0) == recurring);
-static_assert(rhythm(true, 64, 56) == recurring && rhythm(false, 63, 57) == steady);
+static_assert(repetition(false, 0, 0) == novel && repetition(false, 48, 40) == novel);
+static_assert(repetition(true, 1, 1) == recurring && repetition(false, 49, 0) == recurring);
+static_assert(repetition(true, 64, 56) == recurring && repetition(false, 63, 57) == steady);
 
 static_assert(drifts(0, {301, 5 * GiB, 100, GiB}) && !drifts(49, {301, 5 * GiB, 100, GiB}));
 static_assert(!drifts(0, {300, 5 * GiB, 100, GiB}) && !drifts(0, {301, 4 * GiB, 100, GiB}));
@@ -43,11 +44,11 @@ static_assert(prefers_to_grow(holding(8 * GiB + 128 * MiB), small, 512));
 static_assert(!prefers_to_grow(holding(8 * GiB + 130 * MiB), small, 512));
 static_assert(prefers_to_grow(holding(9 * GiB, novel, 64 * MiB), small, 512));
 
-static_assert(grows_apart(2 * MiB, 16 * MiB, 1) && !grows_apart(2 * MiB, 16 * MiB, 2));
-static_assert(!grows_apart(3 * MiB, 16 * MiB, 0) && !grows_apart(10 * MiB, GiB, 0));
+static_assert(grows_separately(2 * MiB, 16 * MiB, 1) && !grows_separately(2 * MiB, 16 * MiB, 2));
+static_assert(!grows_separately(3 * MiB, 16 * MiB, 0) && !grows_separately(10 * MiB, GiB, 0));
 
-static_assert(hands_over(9, GiB, 16 * GiB));
-static_assert(!hands_over(8, GiB, GiB) && !hands_over(100, GiB, 17 * GiB));
+static_assert(gives_up_all(9, GiB, 16 * GiB));
+static_assert(!gives_up_all(8, GiB, GiB) && !gives_up_all(100, GiB, 17 * GiB));
 static_assert(lane_keeps(holding(8 * GiB, recurring), GiB, 0, GiB));
 static_assert(!lane_keeps(holding(8 * GiB, novel), GiB, 0, GiB));
 static_assert(!lane_keeps(holding(8 * GiB, recurring), 2 * GiB, 0, 2 * GiB));

@@ -119,8 +119,8 @@ def test_a_new_stream_with_a_dead_ones_handle_is_another_stream():
     assert simcuda.finished(work)
 
 
-def test_a_block_can_be_freed_after_its_stream_is_destroyed():
-    pool, [stream] = new_pool(), streams(1)
+def test_a_block_can_be_freed_after_its_blocking_stream_is_destroyed():
+    pool, stream = new_pool(), simcuda.create_stream(blocking=True)
     view = on(stream)
     pointer = pool.allocate(SIZE, view)
     simcuda.destroy_stream(stream)

@@ -1,6 +1,7 @@
 #include "actor.hpp"
 
 #include <rmm/error.hpp>
+#include <thread>
 
 namespace model {
 
@@ -13,7 +14,7 @@ Actor::Actor(World& world, std::uint64_t seed)
   progress_rarity_ = std::size_t{1} << below(8);
   {
     Locked locked;
-    for (int i = 0; i < 3; ++i) own_streams_.push_back(gpu->timeline.create_stream());
+    for (int i = 0; i < 3; ++i) own_streams_.push_back(gpu->timeline.create_stream(one_in(3)));
     capture_stream_ = gpu->timeline.create_stream();
   }
   if (one_in(2)) rmm_ext_declare_permanent_stream(device_, capture_stream_);
@@ -21,7 +22,8 @@ Actor::Actor(World& world, std::uint64_t seed)
 
 void Actor::act() {
   gpu = world_.own;
-  if (world_.hands_over && one_in(20)) return hand_over();
+  if (world_.pauses && one_in(20)) return pause_or_resume();
+  if (world_.crosses && one_in(20)) return cross_features();
   if (!moves_left_ && one_in(400)) plan_step();
   moves_left_ && !one_in(interruption_rarity_) ? continue_step() : act_at_random();
   Locked locked;
@@ -103,6 +105,7 @@ void Actor::finish() {
   gpu = world_.own;
   if (capturing_) end_capture();
   while (!graphs_.empty()) destroy_graph();
+  while (!mem_pools_.empty()) delete_mem_pool();
 }
 
 std::size_t Actor::most_doublings() {
@@ -140,28 +143,30 @@ void Actor::allocate() {
 // Null if it was refused.
 std::shared_ptr<Use> Actor::allocate(std::size_t bytes, CUstream stream, bool in_graph) {
   bool from_torch = one_in(2);
-  Region& region = world_.regions[region_];
-  const bool is_plain = region_ + 1 == world_.regions.size();
+  Region& region = world_.regions()[region_];
   std::size_t held_before, host_before;
   {
     Locked locked;
-    // A region's first request is also refused while the rest of the pool is paused.
-    const Region& rest = world_.regions[0];
-    if (region.paused || region.changing || (!region.used && (rest.paused || rest.changing)))
-      return nullptr;
-    if (is_plain && in_graph) return nullptr;  // that takes a stream of the core's own
-    // PyTorch's are cached by stream handle, as in a MemPool, and reach the pool as they would any
-    // other resource, which keeps a block whose context cannot be entered to free it.
-    if (is_plain && (world_.faults || !std::ranges::count(world_.lasting_streams, stream)))
-      from_torch = false;
+    if (region.paused || region.changing) return nullptr;
     ++region.requests;
     held_before = gpu->memory.held_bytes(), host_before = gpu->memory.host_bytes();
   }
   const auto scope = rmm_ext::RegionScope::enter(core_region(region_));
+  // A MemPool knows a stream by its handle, as in PyTorch.
+  const bool may_use_mem_pool = std::ranges::count(world_.lasting_streams, stream);
+  const auto accepts = [id = std::this_thread::get_id()](CUstream) {
+    return id == std::this_thread::get_id();
+  };
+  const bool in_mem_pool = from_torch && mem_pool_.second && may_use_mem_pool && attempt([&] {
+                             rmm_ext_begin_route(device_, mem_pool_, accepts, false);
+                           });
+  const unsigned needs = rmm_ext::needs_of_libraries;
+  const auto retries = [&] { return rmm_ext_get_statistics(device_).retries; };
+  const std::int64_t retries_before = retries();
   void* ptr = nullptr;
   attempt([&] {
     try {
-      ptr = from_torch ? Ledger::of(device_).allocate(bytes, stream)
+      ptr = from_torch ? rmm_ext::TorchResource::of(device_).allocate(bytes, stream)
                        : world_.resource->allocate(cuda::stream_ref{stream}, bytes);
       require(ptr, "an allocation returned null");
     } catch (const std::bad_alloc&) {
@@ -169,20 +174,36 @@ std::shared_ptr<Use> Actor::allocate(std::size_t bytes, CUstream stream, bool in
     }
   });
   scope->leave();
+  const bool was_retried = retries() > retries_before;
+  if (in_mem_pool) {
+    const Observed of_request = observed;
+    attempt([&] {
+      rmm_ext_end_route(device_, mem_pool_);
+      rmm_ext_release_pool(device_, mem_pool_);
+    });
+    observed = of_request;
+  }
   Locked locked;
   --region.requests;
   if ((observed.host_waited || observed.stream_waited) && world_.alone && world_.context_events &&
-      !observed.fault && !world_.legacy_ipc)
+      !observed.fault && !world_.legacy_ipc && !world_.crosses)
     require(held_before + round_up(bytes, granule) > world_.cap(),
             "something waited although the pool could grow");
   if (!ptr) return nullptr;
-  region.used = true;
+  tally->blocks_in_mem_pools += in_mem_pool;
+  require(!from_torch || was_retried || !gpu->memory.is_on_host(CUdeviceptr(ptr), bytes),
+          "a block is on the host although nothing failed");
+  judge_layout(ptr, bytes, needs, in_mem_pool || in_graph);
   judge_overflow(ptr, bytes, host_before);
   auto use = std::make_shared<Use>();
   use->region = &region;
+  // A private pool goes on serving from segments of a pool that has since been replaced.
+  for (auto& generation : world_.generations)
+    if (gpu->memory.region_at(CUdeviceptr(ptr)) == &generation.regions[region_] && from_torch)
+      use->region = &generation.regions[region_];
   use->stream = gpu->timeline.find(stream);
   if (in_graph) use->graph = graphs_.back().model;
-  add_block({ptr, bytes, from_torch, stream, use});
+  add_block({ptr, bytes, from_torch, stream, use, from_torch ? std::nullopt : world_.resource});
   return use;
 }
 
@@ -221,6 +242,7 @@ void Actor::free_block(const std::shared_ptr<Use>& which) {
   std::size_t bytes;
   bool from_torch;
   CUstream stream;
+  std::optional<rmm_ext::PoolResource> resource;
   {
     Locked locked;
     auto& blocks = world_.blocks;
@@ -234,8 +256,14 @@ void Actor::free_block(const std::shared_ptr<Use>& which) {
     blocks.pop_back();
     ptr = block.ptr, bytes = block.bytes, from_torch = block.from_torch, stream = block.stream;
 
+    resource = block.resource;
+
+    // RMM lets a block be handed to another stream, and wants the one that frees it to be alive.
     Use& use = *block.use;
-    if (!from_torch && !use.graph && one_in(4)) {  // RMM lets a block be handed to another stream
+    const bool is_alive =
+        stream == CU_STREAM_PER_THREAD || std::ranges::count(world_.lasting_streams, stream) ||
+        (std::ranges::count(own_streams_, stream) && gpu->timeline.find(stream) == use.stream);
+    if (!from_torch && !use.graph && (one_in(4) || !is_alive)) {
       const StreamId heir = gpu->timeline.find(stream = some_stream());
       gpu->timeline.wait(heir, gpu->timeline.after(use.stream));
       use.stream = heir;
@@ -246,6 +274,7 @@ void Actor::free_block(const std::shared_ptr<Use>& which) {
     tally->frees_while_paused += use.region->paused;
     use.live = false;
     use.freed_at = gpu->timeline.now();
+    use.queued_at_free = gpu->timeline.at_free_on(use.stream);
     if (use.peer) use.peer_freed_at = use.peer->now();
     world_.by_address.erase(reinterpret_cast<std::uintptr_t>(ptr));
     world_.live_bytes -= round_up(bytes, 512);
@@ -254,9 +283,10 @@ void Actor::free_block(const std::shared_ptr<Use>& which) {
   }
   require(attempt([&] {
             from_torch ? Ledger::deallocate(ptr, one_in(2) ? device_ : RMM_EXT_ANY_DEVICE)
-                       : world_.resource->deallocate(cuda::stream_ref{stream}, ptr, bytes);
+                       : resource->deallocate(cuda::stream_ref{stream}, ptr, bytes);
           }),
           "a free failed");
+  if (world_.generations.size() > 1) return;  // a replaced pool goes with its last tensor
   require(!observed.changed_mappings, "a free mapped or unmapped memory");
   require(!observed.host_waited || !world_.context_events, "a free made the host wait");
 }
@@ -322,9 +352,10 @@ void Actor::replace_stream() {
   Locked locked;
   CUstream& stream = own_streams_[below(own_streams_.size())];
   const bool was_usual = stream == usual_stream_;
-  const CUstream early = one_in(3) ? gpu->timeline.create_stream() : nullptr;
+  const bool blocking = one_in(3);
+  const CUstream early = one_in(3) ? gpu->timeline.create_stream(blocking) : nullptr;
   gpu->timeline.destroy_stream(stream);
-  stream = early ? early : gpu->timeline.create_stream();
+  stream = early ? early : gpu->timeline.create_stream(blocking);
   if (was_usual) usual_stream_ = stream;
   ++tally->destroyed_streams;
 }
@@ -337,7 +368,7 @@ void Actor::trim() {
   if (!attempt([&] { released = world_.resource->trim(); })) return;
   Locked locked;
   ++tally->trims;
-  if (!world_.alone || world_.legacy_ipc) return;
+  if (!world_.alone || world_.crosses) return;
   require(released == held_before - held(), "trim misreported what it released");
   if (world_.is_exact())
     require(held() == gpu->memory.pinned_bytes() + gpu->memory.pinned_bytes(true),

@@ -6,9 +6,9 @@
 #include <random>
 
 #include "bindings/api.h"
-#include "device/region_scope.hpp"
 #include "gpu.hpp"
-#include "ledger/ledger.hpp"
+#include "pools/regions/region_scope.hpp"
+#include "resources/torch_resource.hpp"
 
 namespace model {
 
@@ -18,6 +18,13 @@ struct LiveBlock {
   bool from_torch;
   CUstream stream;
   std::shared_ptr<Use> use;
+  std::optional<rmm_ext::PoolResource> resource;  // unless it is from PyTorch
+};
+
+// What one resource has given out.
+struct Generation {
+  std::shared_ptr<rmm_ext::Family> family;
+  std::array<Region, 4> regions{};  // the first stands for none
 };
 
 // What the threads share on one GPU. The first part is fixed before they start; the rest needs
@@ -31,20 +38,26 @@ struct World {
   bool listens = false;
   bool faults = false;
   bool graphs = true;       // while there are any, refusals and trims cannot be judged exactly
-  bool hands_over = false;  // uses regions, pauses and overflow
+  bool pauses = false;      // uses regions, pauses and overflow
   bool legacy_ipc = false;  // uses the last region, whose memory is cached out of the model's sight
+  bool crosses = false;     // uses MemPools, changes settings and replaces its pool
   std::vector<CUstream> lasting_streams;
 
-  std::array<Region, 4> regions;  // the first stands for none
+  std::list<Generation> generations;  // the last is the resource's
   std::vector<LiveBlock> blocks;
   std::map<std::uintptr_t, std::size_t> by_address;
   std::size_t live_bytes = 0, torch_bytes = 0;
   std::size_t lost_reservations = 0;  // by pools that failed to start, and then to be torn down
   long graph_holders = 0;  // graphs that are alive, and live blocks that any graph allocated
 
+  auto& regions() { return generations.back().regions; }
+  void install(const rmm_ext::PoolResource& installed) {
+    resource = installed;
+    generations.push_back({installed.family().shared_from_this()});
+  }
   // Then a block that one of its streams has read cannot come back.
   bool peer_is_capturing() const { return peer && !peer->own->capturing.empty(); }
-  bool hides_memory() const { return graph_holders || legacy_ipc; }
+  bool hides_memory() const { return graph_holders || legacy_ipc || crosses; }
   // Whether the model knows which pages the core could have had in the last call.
   bool is_exact() const {
     return alone && !observed.fault && !hides_memory() && !peer_is_capturing();
@@ -95,8 +108,16 @@ class Actor {
   void replay_graph();
   void destroy_graph();
 
-  // In handover.cpp.
-  void hand_over();
+  // In crossings.cpp.
+  void cross_features();
+  void add_mem_pool();
+  void delete_mem_pool();
+  void change_setting();
+  void replace_pool();
+  void judge_layout(const void* ptr, std::size_t bytes, unsigned needs, bool in_private_pool);
+
+  // In pauses.cpp.
+  void pause_or_resume();
   void pause(std::optional<std::size_t> region, bool keep);
   void check_that_trim_takes_leftovers();
   void allocate_while_paused();
@@ -123,7 +144,9 @@ class Actor {
   std::vector<CUstream> own_streams_;  // which it may destroy
   CUstream capture_stream_, usual_stream_ = nullptr;
   std::vector<OwnGraph> graphs_;
-  bool capturing_ = false;  // the last of `graphs_`
+  std::vector<rmm_ext_pool_id> mem_pools_;
+  rmm_ext_pool_id mem_pool_{};  // in which it allocates, if any
+  bool capturing_ = false;      // the last of `graphs_`
   std::size_t allocate_percent_ = 50, size_doublings_ = most_doublings(), usual_size_ = 512;
   std::size_t progress_rarity_;
   std::size_t region_ = 0;  // in which it allocates

@@ -147,8 +147,11 @@ rmm_ext::Driver faultless() {
     observed.changed_mappings = true;
     return gpu->memory.unmap(address, bytes), ok;
   };
-  table.set_access.address = [](CUdeviceptr address, size_t bytes, const CUmemAccessDesc*, size_t) {
+  table.set_access.address = [](CUdeviceptr address, size_t bytes, const CUmemAccessDesc* to,
+                                size_t) {
     unsafe_in_capture();
+    if (to->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA)
+      return gpu->memory.let_cpu_in(address), ok;
     return gpu->memory.allow(address, bytes), ok;
   };
 
@@ -181,6 +184,9 @@ rmm_ext::Driver faultless() {
   table.stream_id.address = [](CUstream stream, unsigned long long* id) {
     return answer(id, uncaptured_stream(stream));
   };
+  table.stream_flags.address = [](CUstream stream, unsigned* flags) {
+    return answer(flags, !gpu->timeline.is_blocking(uncaptured_stream(stream)));
+  };
   table.stream_context.address = [](CUstream stream, CUcontext* context) {
     return uncaptured_stream(stream), answer(context, context_of(gpu->index));
   };
@@ -205,7 +211,7 @@ rmm_ext::Driver faultless() {
     const StreamId after = live_stream(stream);
     // Harmless in a capture, unless somebody then asks about the event.
     gpu->captured_events.erase(event);
-    clock_of(event) = gpu->timeline.after(after);
+    clock_of(event) = gpu->timeline.at_event_on(after);
     if (gpu->capturing.contains(after)) gpu->captured_events.insert(event);
     return ok;
   };
@@ -281,9 +287,6 @@ rmm_ext::Driver model_driver(bool context_events) {
 }
 
 }  // namespace model
-
-bool rmm_ext::planted_bug(const char* name) { return model::planted == name; }
-bool rmm_ext::forces_rare_cases() { return model::current_seed % 3 == 1; }
 
 void* operator new(std::size_t bytes) {
   using namespace model;

@@ -15,7 +15,8 @@ namespace model {
   X(operations) X(allocations) X(refusals) X(justified_refusals) X(page_moves) X(page_returns)     \
   X(captures) X(recorded_streams) X(destroyed_streams) X(trims) X(streams_of_peers)                \
   X(host_faults) X(events) X(pauses) X(resumes) X(refused_pauses) X(refused_resumes)               \
-  X(frees_while_paused) X(blocks_on_host)
+  X(frees_while_paused) X(blocks_on_host) X(mem_pools) X(blocks_in_mem_pools) X(replacements)      \
+  X(changed_settings) X(blocks_for_transports)
 // clang-format on
 
 // Counts that outlive the process of one seed.

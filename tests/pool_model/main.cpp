@@ -12,7 +12,8 @@ namespace {
 constexpr char usage[] =
     "usage: program.py [plain|address|thread] [--first SEED] [--seeds COUNT] [--operations EACH] "
     "[--threads COUNT]\n"
-    "                  [--faults 0|1] [--regions 0|1] [--verbose 0|1] [--mutation NAME] [--planted "
+    "                  [--faults 0|1] [--regions 0|1] [--crossings 0|1] [--verbose 0|1] "
+    "[--mutation NAME] [--planted "
     "NAME]\n";
 
 void print(const model::Tally& tally) {
@@ -53,7 +54,9 @@ int main(int count, char** words) {
     } else if (name == "--faults") {
       plan.faults = number;
     } else if (name == "--regions") {
-      plan.hands_over = number;
+      plan.pauses = number;
+    } else if (name == "--crossings") {
+      plan.crosses = number;
     } else if (name == "--verbose") {
       model::verbose = number;
     } else if (name == "--mutation") {

@@ -82,6 +82,7 @@ void Memory::adopt_homeless(CUdeviceptr mapping) {
 CUdeviceptr Memory::allocate(std::size_t bytes) {
   const CUdeviceptr address = reserve((bytes / granule + 1) * granule);
   const Handle handle = create(bytes, false);
+  pages_.at(handle).from_malloc = true;
   map(address, bytes, handle);
   allow(address, bytes);
   release(handle);
@@ -114,7 +115,7 @@ void Memory::check_resumed(const Region& region) const {
   require(!homeless_bytes(region), "a block or a graph has no memory after a resume");
   for (const auto& [_, page] : pages_)
     for (const auto& [_, piece] : page.pieces) {
-      if (page.region != &region || !piece.use->wanted()) continue;
+      if (page.region != &region || page.from_malloc || !piece.use->wanted()) continue;
       const Mapping& mapping = mappings_.at(piece.through);
       require(mapping.accessible, "a block is not accessible after a resume");
       require(!region.kept || !piece.use->live || mapping.restored_bytes == mapping.bytes,
@@ -125,7 +126,18 @@ void Memory::check_resumed(const Region& region) const {
 }
 
 bool Memory::has_page_of(const Region& region) const {
-  return std::ranges::any_of(pages_, [&](auto& page) { return page.second.region == &region; });
+  return std::ranges::any_of(pages_, [&](auto& page) {
+    return page.second.region == &region && !page.second.from_malloc;
+  });
+}
+
+bool Memory::has_block_of(const Region& region) const {
+  return homeless_bytes(region) || std::ranges::any_of(pages_, [&](const auto& entry) {
+           const Page& page = entry.second;
+           return page.region == &region && !page.from_malloc &&
+                  std::ranges::any_of(page.pieces,
+                                      [](auto& piece) { return piece.second.use->wanted(); });
+         });
 }
 
 std::size_t Memory::homeless_bytes(const Region& region) const {
@@ -146,6 +158,37 @@ bool Memory::is_on_host(CUdeviceptr address, std::size_t bytes) const {
   return false;
 }
 
+bool Memory::is_in_one_page(CUdeviceptr address, std::size_t bytes) const {
+  return last_under(mappings_, address + 1) == last_under(mappings_, address + bytes);
+}
+
+bool Memory::is_from_malloc(CUdeviceptr address) const {
+  const auto* at = last_under(mappings_, address + 1);
+  return at && address < at->first + at->second.bytes && pages_.at(at->second.handle).from_malloc;
+}
+
+const Region* Memory::region_at(CUdeviceptr address) const {
+  const auto* at = last_under(mappings_, address + 1);
+  const bool is_mapped = at && address < at->first + at->second.bytes;
+  return is_mapped ? pages_.at(at->second.handle).region : nullptr;
+}
+
+void Memory::let_cpu_in(CUdeviceptr mapping) {
+  require(pages_.at(mappings_.at(mapping).handle).on_host, "the CPU was let into a GPU's page");
+  mappings_.at(mapping).cpu_is_in = true;
+}
+
+void Memory::Mapping::add(const Use& use) {
+  used_until = std::max(used_until, use.replayed_until());
+  for (const auto& [stream, time] : use.queued_at_free)
+    queued[stream] = std::max(queued[stream], time);
+}
+
+bool Memory::is_over(const Use& use, StreamId later) const {
+  return timeline_.precedes(use.queued_at_free, later) &&
+         timeline_.everything_precedes(use.replayed_until(), later);
+}
+
 void Memory::allow(CUdeviceptr address, std::size_t bytes) {
   require(bytes, "set access on nothing");
   for (const CUdeviceptr end = address + bytes; address != end;) {
@@ -163,20 +206,25 @@ void Memory::unmap(CUdeviceptr address, std::size_t bytes) {
     Page& page = pages_.at(mapping.handle);
     for (const auto& [start, piece] : page.pieces) {
       if (piece.through != address) continue;
-      if (const Region* region = piece.use->region; region->changing || region->paused) {
+      if (const Region* region = piece.use->region;
+          !page.from_malloc && (region->changing || region->paused)) {
         if (piece.use->wanted())
           homeless_.emplace(address + start, Piece{address + piece.end, piece.use, 0});
         if (region->paused) continue;  // nothing has been queued on it since
         // Other threads go on queueing work, but none of it on this region.
-        const Time until = piece.use->wanted() ? ~Time{0} : piece.use->used_until();
-        mapping.used_until = std::max(mapping.used_until, std::min(until, region->changing_since));
-        continue;
+        const Use& use = *piece.use;
+        if (use.wanted() || std::max(use.freed_at, use.replayed_until()) > region->changing_since) {
+          mapping.used_until = std::max(mapping.used_until, region->changing_since);
+          continue;
+        }
       }
       require(!piece.use->live, "unmapped a live block");
       require(!piece.use->wanted_by_graph(), "unmapped the memory of a live graph");
-      mapping.used_until = std::max(mapping.used_until, piece.use->used_until());
+      mapping.add(*piece.use);
     }
-    require(timeline_.everything_precedes(mapping.used_until, 0), "unmapped under queued work");
+    require(
+        timeline_.everything_precedes(mapping.used_until, 0) && timeline_.finished(mapping.queued),
+        "unmapped under queued work");
     require(timeline_.precedes(Timeline::legacy, mapping.copied_at, 0), "unmapped under a copy");
     --page.mappings;
     forget_if_unused(mapping.handle);
@@ -196,6 +244,8 @@ void Memory::claim(CUdeviceptr address, std::size_t bytes, const std::shared_ptr
     const auto* at = last_under(mappings_, address + 1);
     require(at && address < at->first + at->second.bytes, "a block is not mapped");
     require(at->second.accessible, "a block is not accessible");
+    require(at->second.cpu_is_in == pages_.at(at->second.handle).on_host,
+            "the CPU cannot read a page of the host's");
     const CUdeviceptr stop = std::min<CUdeviceptr>(end, at->first + at->second.bytes);
     claim_in_page(at->first, address - at->first, stop - at->first, use);
     address = stop;
@@ -219,7 +269,7 @@ void Memory::claim_in_page(CUdeviceptr mapping, std::size_t start, std::size_t e
     const Piece& piece = at->second;
     check_reuse(*piece.use, *use);
     if (const auto old = mappings_.find(piece.through); old != mappings_.end())
-      old->second.used_until = std::max(old->second.used_until, piece.use->used_until());
+      old->second.add(*piece.use);
     at = pieces.erase(at);
   }
   pieces.emplace(start, Piece{end, use, mapping});
@@ -233,10 +283,9 @@ void Memory::check_reuse(const Use& before, const Use& next) const {
     require(next.graph == before.graph, "a live graph's memory went to another");
     require(next.stream == before.stream, "a graph's memory changed stream in its capture");
   } else if (next.graph) {  // it may be replayed on any stream
-    require(timeline_.everything_precedes(before.used_until(), 0),
-            "a graph was given memory that is still in use");
+    require(is_over(before, 0), "a graph was given memory that is still in use");
   } else if (before.graph || before.stream != next.stream) {
-    require(timeline_.everything_precedes(before.used_until(), next.stream),
+    require(is_over(before, next.stream),
             "another stream reused memory before the work queued at its free");
   } else {
     for (const StreamId recorded : before.recorded)

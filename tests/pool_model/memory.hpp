@@ -25,7 +25,6 @@ struct Graph {
 // A region on one GPU; or the memory that is in none.
 struct Region {
   bool paused = false, kept = false;
-  bool used = false;      // so it has a pool
   bool changing = false;  // a pause or a resume is under way
   Time changing_since = 0;
   int requests = 0;  // under way, until the model has their blocks
@@ -36,6 +35,7 @@ struct Use {
   bool live = true;
   StreamId stream = 0;  // once freed: the one that may reuse the bytes without waiting
   Time freed_at = 0;
+  Clock queued_at_free;
   std::vector<StreamId> recorded;  // even that one must wait for these
   std::shared_ptr<Graph> graph;    // if it was allocated in a capture
   const Region* region = nullptr;
@@ -45,7 +45,7 @@ struct Use {
 
   bool wanted_by_graph() const { return graph && graph->alive; }
   bool wanted() const { return live || wanted_by_graph(); }
-  Time used_until() const { return std::max(freed_at, graph ? graph->died_at : 0); }
+  Time replayed_until() const { return graph ? graph->died_at : 0; }  // on any stream
 };
 
 class Memory {
@@ -63,6 +63,7 @@ class Memory {
   void release(Handle handle);
   void map(CUdeviceptr address, std::size_t bytes, Handle handle);
   void allow(CUdeviceptr address, std::size_t bytes);
+  void let_cpu_in(CUdeviceptr mapping);
   void unmap(CUdeviceptr address, std::size_t bytes);
   CUdeviceptr allocate(std::size_t bytes);  // as cudaMalloc does
   void free(CUdeviceptr address);
@@ -75,12 +76,17 @@ class Memory {
   // A copy that was queued at that time reads or writes these bytes.
   void copy(CUdeviceptr address, std::size_t bytes, Time time, bool restores);
   void check_resumed(const Region& region) const;
+  // These two leave out what came from cudaMalloc.
   bool has_page_of(const Region& region) const;
+  bool has_block_of(const Region& region) const;
   std::size_t homeless_bytes(const Region& region) const;  // in granules, of its unmapped blocks
 
   std::size_t held_bytes() const { return held_bytes_; }  // of the GPU's own memory
   std::size_t host_bytes() const { return host_bytes_; }
   bool is_on_host(CUdeviceptr address, std::size_t bytes) const;  // any of them
+  bool is_in_one_page(CUdeviceptr address, std::size_t bytes) const;
+  bool is_from_malloc(CUdeviceptr address) const;
+  const Region* region_at(CUdeviceptr address) const;  // null if its page has served none
   // Of the pages that a live block or graph has any part of.
   std::size_t pinned_bytes(bool on_host = false) const;
   std::size_t reservations() const { return ranges_.size(); }
@@ -98,7 +104,7 @@ class Memory {
     bool on_host = false;
     const Region* region = nullptr;  // once it has had a block
     int mappings = 0;
-    bool released = false, exported = false;
+    bool released = false, exported = false, from_malloc = false;
     CUdeviceptr used_through = 0;
     std::map<std::size_t, Piece> pieces{};  // by offset
   };
@@ -108,9 +114,15 @@ class Memory {
     bool accessible = false, used = false;
     Time copied_at = 0;
     std::size_t restored_bytes = 0;
-    Time used_until = 0;  // by the uses that later ones have replaced
+    // Of the uses that later ones have replaced: on any stream, and on certain ones.
+    Time used_until = 0;
+    Clock queued{};
+    bool cpu_is_in = false;
+
+    void add(const Use& use);
   };
 
+  bool is_over(const Use& use, StreamId later) const;
   void check_reuse(const Use& before, const Use& next) const;
   void claim_in_page(CUdeviceptr mapping, std::size_t start, std::size_t end,
                      const std::shared_ptr<Use>& use);

@@ -27,10 +27,6 @@ bool mutate(rmm_ext::Driver& table, const std::string& mutation) {
       table.context_record_event.address = [](CUcontext, CUevent event) {
         return sound.event_record(event, CU_STREAM_LEGACY);
       };
-  } else if (mutation == "ignore-recorded-streams") {
-    table.event_record.address = [](CUevent event, CUstream) {
-      return gpu->events[event].clear(), CUDA_SUCCESS;
-    };
   } else if (mutation == "handles-as-stream-ids") {
     table.stream_id.address = [](CUstream stream, unsigned long long* id) {
       return *id = reinterpret_cast<std::uintptr_t>(stream), CUDA_SUCCESS;

@@ -11,7 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 CORE = ROOT / "rmm_ext" / "_cpp"
-LAYERS = ("base", "driver", "device", "pool", "explain", "resources", "ledger", "bindings")
+LEFT_OUT = ("ipc", "trace")
 FLAVOURS = {
     "plain": ["-O1"],
     "address": ["-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
@@ -31,8 +31,8 @@ def _command(flavour):
     libraries = [rmm / "lib64" / "librmm.so", logger / "lib64" / "librapids_logger.so"]
     return [
         *(os.environ.get("CXX", "c++"), "-std=c++20", "-pthread", "-D_GLIBCXX_ASSERTIONS"),
-        *("-DRMM_EXT_PLANTED_BUGS", *FLAVOURS[flavour]),
-        *(f"-I{CORE}", *(f"-isystem{folder}" for folder in headers)),
+        *FLAVOURS[flavour],
+        *(f"-I{CORE}", f"-I{HERE}", *(f"-isystem{folder}" for folder in headers)),
         *("-x", "c++", "-", "-x", "none", *map(str, libraries), "-ldl"),
         *(f"-Wl,-rpath,{library.parent}" for library in libraries),
     ]
@@ -40,11 +40,14 @@ def _command(flavour):
 
 def build(flavour):
     """The program, compiled with the core's own sources if any has changed."""
-    folders = [*(CORE / layer for layer in LAYERS), HERE]
-    files = [path for folder in folders for path in sorted(folder.glob("*.[ch]*"))]
+    from pool_model.planted_bugs import edited_source
+
+    files = [path for folder in (CORE, HERE) for path in sorted(folder.rglob("*.[ch]pp"))]
+    files = [path for path in files if path.parent.name not in LEFT_OUT]
     command = _command(flavour)
     # One translation unit, since RMM's headers take seconds to parse.
-    whole = "".join(f'#include "{path}"\n' for path in files if path.suffix == ".cpp")
+    sources = [edited_source(CORE, path) for path in files if path.suffix == ".cpp"]
+    whole = "".join(['#include "report.hpp"\n', *sources])
     digest = hashlib.sha256(b"".join([f"{command}{whole}".encode(), *map(Path.read_bytes, files)]))
     folder = ROOT / "build" / "pool_model"
     program = folder / f"{flavour}-{digest.hexdigest()[:16]}"
@@ -61,6 +64,6 @@ def build(flavour):
 
 
 if __name__ == "__main__":
-    sys.path.append(str(ROOT / "tests" / "simcuda" / "python"))
+    sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "simcuda" / "python")]
     chosen = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in FLAVOURS else "plain"
     os.execv(build(chosen), ["pool_model", *sys.argv[1:]])

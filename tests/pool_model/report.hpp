@@ -19,8 +19,10 @@ void AnnotateIgnoreWritesEnd(const char*, int);
 
 namespace model {
 
-inline std::string_view planted;  // the bug that is on: see planted_bug in the core
+inline std::string_view planted;  // the bug that is on: see planted_bugs.py
 inline std::uint64_t current_seed;
+inline bool is_planted(std::string_view bug) { return planted == bug; }
+inline bool forces_rare_cases() { return current_seed % 3 == 1; }
 inline thread_local long current_operation;
 
 [[noreturn]] inline void violation(std::string_view what) {

@@ -13,7 +13,8 @@ struct Plan {
   long operations = 2000;  // for each seed, over all threads
   int threads = 1;
   bool faults = false;
-  bool hands_over = false;  // with regions, pauses and overflow
+  bool pauses = false;   // with regions, pauses and overflow
+  bool crosses = false;  // uses MemPools, changes settings and replaces its pool
   std::string mutation;
 };
 

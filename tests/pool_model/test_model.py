@@ -64,6 +64,38 @@ def test_nor_do_those_that_pause_resume_and_overflow(flavour, threads, seeds):
     assert done["refused_resumes"] > 0 or seeds < 60
 
 
+@pytest.mark.parametrize(
+    ("flavour", "options"),
+    [
+        ("plain", {"seeds": 60}),
+        ("plain", {"seeds": 20, "threads": 4}),
+        ("plain", {"seeds": 12, "faults": 1}),
+        pytest.param("plain", {"seeds": 400}, marks=pytest.mark.slow),
+        pytest.param("address", {"seeds": 12}, marks=pytest.mark.slow),
+        pytest.param("thread", {"seeds": 10, "threads": 4}, marks=pytest.mark.slow),
+    ],
+)
+def test_nor_do_mem_pools_settings_and_replaced_pools_among_regions(flavour, options):
+    done = tally(flavour, regions=1, crossings=1, **options)
+    for exercised in ("pauses", "blocks_in_mem_pools", "changed_settings", "blocks_for_transports"):
+        assert done[exercised] > 0, exercised
+    assert done["replacements"] > 0 or "threads" in options or options["seeds"] < 60
+
+
+@pytest.mark.parametrize(
+    ("bug", "complaint"),
+    [
+        ("paused-mem-pool-serves", "a block is not mapped|a paused region gave out memory"),
+        ("overflow-sticks", "on the host although nothing failed"),
+        ("paused-counted-twice", "PyTorch's bytes are miscounted"),
+    ],
+)
+def test_the_model_catches_a_bug_where_two_features_meet(bug, complaint):
+    result = mutated(regions=1, crossings=1, planted=bug)
+    assert result.returncode == 1
+    assert any(words in result.stderr for words in complaint.split("|")), result.stderr
+
+
 def test_a_failure_of_any_call_in_a_pause_a_resume_or_overflow_loses_nothing():
     done = tally("plain", faults=1, seeds=12, regions=1)
     assert min(done["pauses"], done["resumes"], done["blocks_on_host"]) > 20
@@ -94,7 +126,6 @@ def test_failures_under_the_sanitizers(flavour, threads):
         ("unmap-at-move", "unmapped under queued work"),
         ("no-wait-before-unmap", "unmapped under queued work"),
         ("fence-one-stream", "another stream reused memory|reused before a recorded stream's work"),
-        ("ignore-recorded-streams", "reused before a recorded stream's work"),
         ("handles-as-stream-ids", "another stream reused memory"),
         ("no-release", "differ from the driver's|trim misreported"),
     ],
@@ -112,7 +143,9 @@ def test_the_model_catches_a_planted_bug(mutation, complaint):
         ("home-with-no-fence", "another stream reused memory before the work queued at its free"),
         ("stitch-with-no-fence", "unmapped under queued work"),
         ("parked-stitch-to-any-stream", "another stream reused memory before the work queued"),
+        ("uncovered-stream", "another stream reused memory before the work queued at its free"),
         ("fence-in-a-capture", "ruined a capture"),
+        ("ignore-recorded-streams", "reused before a recorded stream's work"),
     ],
 )
 def test_the_model_catches_a_bug_in_the_core(bug, complaint):

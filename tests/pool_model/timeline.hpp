@@ -25,12 +25,16 @@ class Timeline {
   explicit Timeline(int device) : device_(device) {}
 
   // The lowest free handle, so that a destroyed stream's is soon another's.
-  CUstream create_stream() {
+  CUstream create_stream(bool blocking = false) {
     std::uintptr_t handle = 0x1000 << 8 * device_;
     while (handles_.contains(CUstream(handle))) handle += 0x10;
     handles_[CUstream(handle)] = ++last_stream_;
+    if (blocking) blocking_.insert(last_stream_);
     return CUstream(handle);
   }
+
+  bool is_blocking(StreamId stream) const { return blocking_.contains(stream); }
+  void declare_permanent(CUstream handle) { permanent_.insert(find(handle)); }
 
   // Its queued work goes on.
   void destroy_stream(CUstream handle) { handles_.erase(handle); }
@@ -40,7 +44,8 @@ class Timeline {
     if (handle == nullptr || handle == CU_STREAM_LEGACY) return legacy;
     if (handle == CU_STREAM_PER_THREAD) {
       thread_local StreamId own[2];
-      return own[device_] ? own[device_] : own[device_] = ++last_stream_;
+      if (!own[device_]) blocking_.insert(own[device_] = ++last_stream_);
+      return own[device_];
     }
     const auto found = handles_.find(handle);
     return found == handles_.end() ? 0 : found->second;
@@ -56,6 +61,23 @@ class Timeline {
   Clock after(StreamId stream) const {
     const auto found = clocks_.find(stream);
     return found == clocks_.end() ? Clock{} : found->second;
+  }
+
+  // The default stream waits for the blocking ones.
+  Clock at_event_on(StreamId stream) {
+    for (const auto& [other, _] : unfinished_)
+      if (stream == legacy && is_blocking(other)) wait(legacy, after(other));
+    return after(stream);
+  }
+
+  // What the pool must wait for after a free on this stream. Any of these may be reading the block.
+  Clock at_free_on(StreamId freeing) const {
+    Clock all = after_everything();
+    std::erase_if(all, [&](const auto& entry) {
+      return entry.first != freeing && !is_blocking(entry.first) &&
+             !permanent_.contains(entry.first);
+    });
+    return all;
   }
 
   Clock after_everything() const {
@@ -85,9 +107,10 @@ class Timeline {
     std::erase_if(clocks_, [](const auto& entry) { return entry.second.empty(); });
   }
 
-  bool finished(const Clock& clock) const {
-    return std::ranges::all_of(clock,
-                               [&](auto entry) { return precedes(entry.first, entry.second, 0); });
+  bool finished(const Clock& clock) const { return precedes(clock, 0); }
+  bool precedes(const Clock& clock, StreamId later) const {
+    return std::ranges::all_of(
+        clock, [&](auto entry) { return precedes(entry.first, entry.second, later); });
   }
 
   // Whether the work of `earlier` up to `time` has finished, or must before new work of `later`.
@@ -109,6 +132,7 @@ class Timeline {
   Time now_ = 0;
   StreamId last_stream_ = legacy;
   std::map<CUstream, StreamId> handles_;
+  std::set<StreamId> blocking_, permanent_{legacy};
   std::map<StreamId, std::deque<Time>> unfinished_;
   std::map<StreamId, Clock> clocks_;
 };

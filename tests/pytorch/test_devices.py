@@ -7,6 +7,7 @@ import rmm_ext
 import simcuda
 from pytorch.helpers import MIB, block, same_under_both, use_ours
 from rmm_ext.allocators.torch import rmm_torch_allocator
+from support.driver import has_legacy_ipc
 
 
 def round_trip():
@@ -38,7 +39,7 @@ def test_peer_access_covers_pages_mapped_before_and_after_and_only_for_that_peer
 
 
 def round_trip_through_our_mem_pool():
-    """Returns the bytes that were live in our pool."""
+    """Returns whether the tensor came from cudaMalloc."""
     data = torch.arange(MIB, dtype=torch.int32)
     other = data.to("cuda:1")
     rmm_ext.reinitialize(devices=0)
@@ -46,17 +47,18 @@ def round_trip_through_our_mem_pool():
     with torch.cuda.use_mem_pool(pool):
         ours = other.to("cuda:0")
     assert torch.equal(ours.to("cuda:1").cpu(), data)
-    return rmm_ext.stats(0).live_bytes
+    assert rmm_ext.stats(0).live_bytes == 20 * MIB
+    return has_legacy_ipc(ours.data_ptr())
 
 
 @pytest.mark.gpu(devices=2)
 def test_copies_from_and_to_our_mem_pool_under_pytorchs_allocator():
-    live = round_trip_through_our_mem_pool()
+    from_malloc = round_trip_through_our_mem_pool()
     peers = range(1, torch.cuda.device_count())
-    assert (live > 0) == all(torch.cuda.can_device_access_peer(peer, 0) for peer in peers)
+    assert from_malloc != all(torch.cuda.can_device_access_peer(peer, 0) for peer in peers)
 
 
 @pytest.mark.simulated(devices=2, peer_access=False)
 def test_without_peer_access_our_mem_pool_avoids_pages_and_says_so(capfd):
-    assert round_trip_through_our_mem_pool() == 0
+    assert round_trip_through_our_mem_pool()
     assert capfd.readouterr().err.count("no peer access to GPU 0") == 1

@@ -135,7 +135,7 @@ def test_with_the_setting_off_from_the_start_what_is_registered_stays_put(
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
     use_ours()
     early = block(30 * MIB)
-    nccl = Nccl2(probe)
+    nccl = Patient(probe)
     assert nccl.covers(early)
     assert nccl.covers(block(64 * MIB))
     churn()
@@ -195,23 +195,31 @@ def test_registrations_end_with_a_pause_and_are_made_again_by_a_resume(probe, ca
 
 @pytest.mark.simulated(devices=1, gib=1)
 @pytest.mark.parametrize(
-    ("has_nccl", "registers", "warnings"), [(True, "1", 1), (True, "0", 0), (False, "1", 0)]
+    ("backend", "variables", "is_refused"),
+    [
+        ("cuda:nccl2", {}, True),
+        ("cuda:nccl", {"TORCH_DIST_USE_NCCL2": "1"}, True),
+        ("cuda:nccl2", {"NCCL_LOCAL_REGISTER": "0"}, False),
+        ("cuda:nccl", {}, False),
+    ],
 )
-def test_a_graph_that_may_keep_a_registration_is_warned_of_once(
-    probe, capfd, monkeypatch, has_nccl, registers, warnings
+def test_a_graph_that_may_keep_a_registration_is_not_paused(
+    monkeypatch, backend, variables, is_refused
 ):
-    monkeypatch.setenv("NCCL_LOCAL_REGISTER", registers)
     use_ours()
-    torch.cuda.memory._record_memory_history(context=None)
-    _nccl = has_nccl and Patient(probe)
-    with region("a"), torch.cuda.graph(_graph := torch.cuda.CUDAGraph()):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(torch.distributed.distributed_c10d._world.pg_backend_config, None, backend)
+    with region("graph"), torch.cuda.graph(_graph := torch.cuda.CUDAGraph()):
         block(20 * MIB).zero_()
-    for _ in range(2):
-        pause("a")
-        resume("a")
-    assert capfd.readouterr().err.count("NCCL_LOCAL_REGISTER=0") == warnings
-    history = torch.cuda.memory._snapshot()["device_traces"][0]
-    assert "segment_free" not in [entry["action"] for entry in history]
+    with region("weights"):
+        _weights = block(20 * MIB)
+    assert pause("weights") == 20 * MIB
+    if is_refused:
+        with pytest.raises(RuntimeError, match="NCCL_LOCAL_REGISTER=0"):
+            pause("graph")
+    else:
+        assert pause("graph") >= 20 * MIB
 
 
 @pytest.mark.real_gpu

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 
 import torch
 
@@ -38,17 +39,20 @@ class _DriverFunction(ctypes.Structure):
 
 
 @contextlib.contextmanager
-def during_next_wait(function):
+def during_next_wait(function, after=0):
     """Calls it from the core's next cuCtxSynchronize, since no wait on the simulator takes time."""
     driver = ctypes.CDLL(_regions.__file__)["_ZN7rmm_ext6driverEv"]
     driver.restype = ctypes.POINTER(_DriverFunction)
     entry = next(entry for entry in driver() if entry.symbol == b"cuCtxSynchronize")
     real, signature = entry.address, ctypes.CFUNCTYPE(ctypes.c_int)
 
+    waits = itertools.count()
+
     @signature
     def wait():
-        entry.address = real
-        function()
+        if next(waits) == after:
+            entry.address = real
+            function()
         return signature(real)()
 
     entry.address = ctypes.cast(wait, ctypes.c_void_p)

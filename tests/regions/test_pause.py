@@ -126,7 +126,7 @@ def test_paused_memory_leaves_its_room_under_a_cap_and_idle_pages_yield_to_a_res
     batch = block(800 * MIB)
     with pytest.raises(MemoryError, match="maximum_pool_size or the memory fraction leaves"):
         resume("cache")
-    assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() == 1600 * MIB
+    assert torch.cuda.memory_reserved() >= torch.cuda.memory_allocated() == 800 * MIB
     del batch
     resume("cache")
     assert is_mapped(cache)
@@ -145,8 +145,9 @@ def test_only_live_granules_are_copied_and_what_is_freed_meanwhile_does_not_come
     del tensors[1:-1], buffer
     assert rmm_ext.stats().paused_bytes == 20 * MIB
     assert sum(segment["total_size"] for segment in torch.cuda.memory_snapshot()) == 20 * MIB
-    assert torch.cuda.memory_reserved() == 20 * MIB
+    assert torch.cuda.memory_reserved() == torch.cuda.memory_allocated() == 0
     resume("a")
+    assert torch.cuda.memory_reserved() == torch.cuda.memory_allocated() == 20 * MIB
     assert ([mark_of(tensor) for tensor in tensors], simcuda.used(0)) == ([1, 9], 20 * MIB)
 
     pause("a")
@@ -199,9 +200,9 @@ def test_allocating_while_paused_is_refused():
     assert rmm_ext.stats() == before
     block(100)
     pause()
-    for allocate in (block, region("new")(block)):
-        with pytest.raises(RuntimeError, match=r"the pool is paused.*resume\(\)"):
-            allocate(100)
+    with pytest.raises(RuntimeError, match=r"the pool is paused.*resume\(\)"):
+        block(100)
+    assert is_mapped(region("new")(block)(100))
     resume()
     assert region("a")(block)(100).data_ptr() != kept.data_ptr()
 
@@ -259,12 +260,16 @@ def test_tensors_outside_the_pool_do_not_go_unmentioned():
 
 
 @no_values
-def test_nor_do_those_from_cuda_malloc():
+def test_a_pause_takes_all_but_what_came_from_cuda_malloc_and_says_so():
     use_ours()
-    block(100)
+    paged = block(64 * MIB)
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    with pytest.raises(RuntimeError, match="expandable_segments:False"):
-        pause()
+    plain, in_region = block(30 * MIB), region("a")(block)(100 * MIB)
+    with pytest.warns(RuntimeWarning, match=r"30\S* MiB of live memory on GPU 0 was not paused"):
+        assert pause(keep=False) == 164 * MIB
+    assert simcuda.used(0) == 30 * MIB
+    resume()
+    assert all(map(is_mapped, (paged, plain, in_region)))
 
 
 def tangle(seed, steps, live):

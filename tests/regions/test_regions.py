@@ -198,6 +198,7 @@ def test_torch_pays_only_while_a_region_is_open_or_paused():
     assert torch.autograd.Variable._execution_engine is engine
     with region("a"):
         assert is_observed()
+        _tensor = block(100)
     assert not is_observed()
     rmm_ext.pause("a")
     assert is_observed()

@@ -95,6 +95,7 @@ def test_ci_gpu_lists_what_lacks_a_library_or_a_program_as_not_run(tmp_path):
     (tmp_path / "test_cases.py").write_text(LACKING)
     (tmp_path / "test_import.py").write_text("import absent_library")
     environment = {"PYTHONPATH": ROOT / "ci", "GPU_TEST_OUTCOMES": tmp_path / "tests.jsonl"}
+    environment["PYTEST_XDIST_WORKER"] = None
     run_python("-m", "pytest", "-preal_gpus.outcomes", cwd=tmp_path, env=environment, check=False)
     cases = map(json.loads, (tmp_path / "tests.jsonl").read_text().splitlines())
     found = {case["name"]: (case["outcome"], case["detail"]) for case in cases}

@@ -128,3 +128,12 @@ def read(address, size):
     data = ctypes.create_string_buffer(size)
     ok(driver.cuMemcpyDtoH(ctypes.addressof(data), address, size))
     return data.raw
+
+
+def has_legacy_ipc(pointer):
+    return bool(pointer_attribute(pointer, "IS_LEGACY_CUDA_IPC_CAPABLE"))
+
+
+def is_in_one_allocation(pointer, size):
+    start, length = ok(driver.cuMemGetAddressRange(pointer))
+    return pointer + size <= int(start) + length

@@ -47,32 +47,12 @@ inline void run_free_memory_callbacks() {
   for (const std::string& name : registry.Keys()) registry.Create(name)->Execute();
 }
 
-inline void* allocate_from_hook(size_t bytes, int device, cudaStream_t stream) {
-  return with_torch_errors([&] { return hooks.allocate(bytes, device, stream); });
-}
-
-[[gnu::noinline]] inline void* retry_or_fail(size_t bytes, int device, cudaStream_t stream,
-                                             const std::bad_alloc& error) {
-  forget_cuda_error();
-  const auto frees = [&] {
-    return rmm_ext_get_statistics(device).allocations[RMM_EXT_ALL].removed;
-  };
-  const int64_t before = frees();
-  run_free_memory_callbacks();  // what they return does not tell whether anything was freed
-  if (frees() == before) limits().fail(device, bytes, stream, error.what());
-  try {
-    return allocate_from_hook(bytes, device, stream);
-  } catch (const std::bad_alloc& again) {
-    forget_cuda_error();
-    limits().fail(device, bytes, stream, again.what());
-  }
-}
-
 inline void* allocate_or_fail(size_t bytes, int device, cudaStream_t stream) {
   try {
-    return allocate_from_hook(bytes, device, stream);
+    return with_torch_errors([&] { return hooks.allocate(bytes, device, stream); });
   } catch (const std::bad_alloc& error) {
-    return retry_or_fail(bytes, device, stream, error);
+    forget_cuda_error();
+    limits().fail(device, bytes, stream, error.what());
   }
 }
 

@@ -196,14 +196,11 @@ class History {
         record(Action::SEGMENT_UNMAP, where, where.bytes, cause_);
         break;
       // To a tracker, such as NCCL's, a segment ends with its pages. In the history it lives on.
-      case RMM_EXT_GRAPH_SEGMENT_PAUSED:
-        if (!trackers_.empty()) warn_of_registrations_in_graphs();
-        [[fallthrough]];
       case RMM_EXT_SEGMENT_PAUSED:
         if (!trackers_.empty() && paused_segments_.insert(where.ptr).second)
           tell_trackers(describe(Action::SEGMENT_FREE, where, where.bytes, cause_));
         break;
-      case RMM_EXT_SEGMENT_RUNNING:
+      case RMM_EXT_SEGMENT_RESUMED:
         if (paused_segments_.erase(where.ptr))
           tell_trackers(describe(Action::SEGMENT_ALLOC, where, where.bytes, cause_));
         break;

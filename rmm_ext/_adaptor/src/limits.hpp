@@ -14,7 +14,7 @@ struct DeviceMemory {
     rmm_ext_get_usage(device, &usage);
   }
 
-  size_t live() const { return usage.torch_bytes + usage.other_bytes - usage.paused_bytes; }
+  size_t live() const { return usage.torch_bytes + usage.other_bytes; }
 
   // Idle pages can be moved under any request, so they count as one block with the free memory.
   size_t largest_request() const {
@@ -55,8 +55,6 @@ class Limits {
     rejection_observers_.push_back(std::move(observer));
   }
 
-  // What the user was told of. The core also counts the failures that a second try made good.
-  std::atomic<int64_t>& failures(int device) { return devices_[device].failures; }
   std::atomic<int64_t>& rejections(int device) { return devices_[device].rejections; }
 
   [[noreturn]] void fail(int device, size_t bytes, cudaStream_t stream, const char* reason) {
@@ -64,7 +62,6 @@ class Limits {
     const size_t tensors = rmm_ext_get_statistics(device).allocated_bytes[RMM_EXT_ALL].current;
     const size_t allowed = std::min(memory.usage.cap_bytes, memory.total);
 
-    ++failures(device);
     history().note(Action::OOM, device, memory.free, bytes, stream, kNoPool);
     c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), tensors, memory.usage.held_bytes,
                                      c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
@@ -97,7 +94,7 @@ class Limits {
   std::mutex mutex_;
   struct {
     double fraction = 1;
-    std::atomic<int64_t> failures{0}, rejections{0};
+    std::atomic<int64_t> rejections{0};
   } devices_[kMaxDevices];
   std::vector<MemoryObserver> failure_observers_, rejection_observers_;
 };

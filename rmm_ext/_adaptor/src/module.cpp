@@ -6,6 +6,7 @@
 #include "autograd.hpp"
 #include "paused_tensors.hpp"
 #include "regions.hpp"
+#include "streams.hpp"
 
 namespace rmm_ext::adaptor {
 
@@ -20,6 +21,8 @@ static void read_backend_setting() {
 static std::shared_ptr<CUDAAllocator> connect(uintptr_t allocate, uintptr_t deallocate) {
   read_backend_setting();
   name_autograd_nodes();
+  declare_new_streams();
+  rmm_ext_on_shortage(run_free_memory_callbacks);
   carry_regions();
   find_cache_makers();
   rmm_ext_watch_regions(watch_for_caches, watch_for_paused_tensors);

@@ -44,16 +44,4 @@ inline void warn_if_default_pool_may_be_registered() {
       "whose pages rmm_ext moves, and then send the wrong data. Leave it on, or start NCCL first.");
 }
 
-// A collective that was captured on a registered buffer keeps that registration in its graph.
-// This runs in a listener, so it cannot go through Python's warnings.
-inline void warn_of_registrations_in_graphs() {
-  const char* registers = std::getenv("NCCL_LOCAL_REGISTER");
-  static bool has_warned = false;
-  if ((registers && std::string_view(registers) == "0") || std::exchange(has_warned, true)) return;
-  std::fprintf(stderr,
-               "rmm_ext: NCCL may have registered the memory of a graph that is now paused. If the "
-               "graph has a collective, a replay can hang or send the wrong data. Start the job "
-               "with NCCL_LOCAL_REGISTER=0, or capture the graph again after each resume.\n");
-}
-
 }  // namespace rmm_ext::adaptor

@@ -32,7 +32,7 @@ inline caching::DeviceStats statistics_of(int device) {
   stats.segment = to_torch(core.segments);
   stats.reserved_bytes = to_torch(core.reserved_bytes);
   stats.num_alloc_retries = core.retries;
-  stats.num_ooms = limits().failures(device);
+  stats.num_ooms = core.failures;
   stats.num_device_alloc = core.segments[RMM_EXT_ALL].added;
   stats.num_device_free = core.segments[RMM_EXT_ALL].removed;
   stats.max_split_size = -1;  // torch's way to say that any block may be split
@@ -44,7 +44,6 @@ inline caching::DeviceStats statistics_of(int device) {
 
 inline void reset_totals(int device) {
   rmm_ext_reset_totals(device);
-  limits().failures(device) = 0;
   limits().rejections(device) = 0;
 }
 

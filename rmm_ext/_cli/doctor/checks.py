@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
+from rmm_ext._base import pointer_needs
 from rmm_ext._base.errors import CudaError
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._cli.doctor import packages
@@ -28,6 +29,7 @@ def run_all(modules: Sequence[str], *, self_test: bool) -> Iterator[Result]:
         "GPU": doctor.gpu,
         "virtual memory": doctor.virtual_memory,
         "processes": doctor.processes,
+        "libraries": _installed_libraries,
     }
     for name, step in steps.items():
         try:
@@ -136,6 +138,14 @@ class _Doctor:
         from rmm_ext._cli.doctor import processes
 
         return processes.check()
+
+
+def _installed_libraries() -> Result:
+    rows = [row for row in pointer_needs.TABLE if any(map(pointer_needs.is_installed, row.modules))]
+    lines = [f"For {row.library}, {pointer_needs.describe(row.needs)}." for row in rows]
+    if not lines:
+        return Result("libraries", "ok", "none is installed that needs its memory made another way")
+    return Result("libraries", "ok", "\n".join(["These apply to a job that uses them:", *lines]))
 
 
 def _self_test(device: int, modules: Sequence[str]) -> Iterator[Result]:

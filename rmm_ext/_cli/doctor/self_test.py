@@ -14,6 +14,7 @@ import rmm
 import torch
 
 import rmm_ext
+from rmm_ext._base import pointer_needs
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._cli.doctor import feature_tests
 from rmm_ext._cli.doctor.block import MIB, Block
@@ -135,6 +136,8 @@ def run(device: int, modules: Sequence[str]) -> Iterator[Result]:
     for test in tests:
         yield attempt(f"test {test.__name__.replace('_', ' ')}", test)
     yield sharing(device, modules)
+    if rows := [row.library for row in pointer_needs.TABLE if row.applies()]:
+        yield Result("libraries in use", "ok", f"after those imports: {'; '.join(rows)}")
 
 
 if __name__ == "__main__":

@@ -27,14 +27,4 @@ inline void invariant(bool holds, const char* what) {
   throw std::invalid_argument(message.str());
 }
 
-// These mark where the model test can switch a bug on, to show that it would find it, and where it
-// can make common what only huge programs meet.
-#ifdef RMM_EXT_PLANTED_BUGS
-bool planted_bug(const char* name);
-bool forces_rare_cases();
-#else
-constexpr bool planted_bug(const char*) { return false; }
-constexpr bool forces_rare_cases() { return false; }
-#endif
-
 }  // namespace rmm_ext

@@ -1,7 +1,7 @@
 #include "bindings/api.h"
 
-#include "device/region_scope.hpp"
-#include "ledger/ledger.hpp"
+#include "pools/pools.hpp"
+#include "pools/regions/region_scope.hpp"
 
 namespace rmm_ext {
 namespace {
@@ -43,10 +43,10 @@ SegmentSource to_core(int device, rmm_ext_segment_source source) {
 
 // A device's ledger under its lock, for one expression or one scope.
 struct LockedLedger {
-  explicit LockedLedger(int device) : ledger(Ledger::of(device)), guard(ledger.device) {}
-  Ledger* operator->() const noexcept { return &ledger; }
+  explicit LockedLedger(int device) : pools(Pools::of(device)), guard(pools.device) {}
+  Ledger* operator->() const noexcept { return &pools.ledger; }
 
-  Ledger& ledger;
+  Pools& pools;
   Device::Guard guard;
 };
 
@@ -66,7 +66,7 @@ int rmm_ext_caught_status(void) {
 }
 
 void rmm_ext_declare_permanent_stream(int device, rmm_ext_stream stream) {
-  Device::of(device).streams->declare_permanent(stream);
+  Device::of(device).streams.declare_permanent(stream);
 }
 
 void rmm_ext_record_stream(void* ptr, rmm_ext_stream stream, int stream_device) {
@@ -77,14 +77,14 @@ void rmm_ext_record_device(void* ptr) { Ledger::record_device(ptr); }
 
 rmm_ext_statistics rmm_ext_get_statistics(int device) {
   const LockedLedger ledger(device);
-  Accounts& accounts = ledger->device.accounts;
+  const TorchStatistics& accounts = ledger->budget.torch;
   return {.allocations = by_size(accounts.allocations),
           .allocated_bytes = by_size(accounts.allocated_bytes),
           .active = by_size(accounts.active),
           .active_bytes = by_size(accounts.active_bytes),
           .requested_bytes = by_size(accounts.requested_bytes),
-          .segments = by_size(accounts.segments),
-          .reserved_bytes = by_size(accounts.reserved_bytes()),
+          .segments = by_size(ledger->budget.segments),
+          .reserved_bytes = by_size(ledger->budget.reserved()),
           .retries = accounts.retries,
           .failures = accounts.failures};
 }
@@ -92,51 +92,39 @@ rmm_ext_statistics rmm_ext_get_statistics(int device) {
 std::map<rmm_ext_pool_id, rmm_ext_stats> rmm_ext_private_pool_statistics(int device) {
   const LockedLedger ledger(device);
   std::map<rmm_ext_pool_id, rmm_ext_stats> reserved;
-  for (const auto& [id, stat] : ledger->device.accounts.held_by_private_pool)
+  for (const auto& [id, stat] : ledger->budget.torch.held_by_private_pool)
     reserved[{id.first, id.second}] = by_size(stat);
   return reserved;
 }
 
-void rmm_ext_reset_peaks(int device) {
-  LockedLedger(device)->device.accounts.reset(&Stat::reset_peaks);
-}
+void rmm_ext_reset_peaks(int device) { LockedLedger(device)->budget.reset(&Stat::reset_peaks); }
 
-void rmm_ext_reset_totals(int device) {
-  LockedLedger(device)->device.accounts.reset(&Stat::reset_totals);
-}
+void rmm_ext_reset_totals(int device) { LockedLedger(device)->budget.reset(&Stat::reset_totals); }
 
 void rmm_ext_get_usage(int device, rmm_ext_usage* usage) {
   const LockedLedger ledger(device);
-  const Accounts& accounts = ledger->device.accounts;
-  *usage = {accounts.taken_bytes,
-            accounts.other_bytes,
-            accounts.held_bytes.current(),
-            accounts.limit,
-            false,
-            accounts.paused_live_bytes()};
-  for (const auto& pool : ledger->pools.all()) {
-    if (pool->replaced) continue;
-    usage->has_pool = true;
-    usage->cap_bytes = std::min(accounts.limit, pool->options().maximum_bytes);  // the newest's
-  }
+  const Budget& budget = ledger->budget;
+  *usage = {budget.torch_bytes, budget.other_bytes, budget.held.current(),
+            budget.cap(ledger->members.newest()).bytes};
 }
 
 void rmm_ext_empty_cache(void) {
   if (!driver_loaded() || in_forked_child()) return;
   for (int device = 0, count = device_count(); device < count; ++device) {
     LockedLedger ledger(device);
-    ledger->pools.make_room(ledger.guard, nullptr);
+    ledger.pools.recovery.trim_to_initial_sizes(ledger.guard);
   }
 }
+
+void rmm_ext_on_shortage(void (*release_tensors)()) { Recovery::release_tensors = release_tensors; }
 
 void rmm_ext_set_limit(int device, size_t bytes) { Pools::of(device).set_limit(bytes); }
 
 void rmm_ext_apply_settings(int device, double collection_threshold, bool expandable_segments,
                             bool reuse_in_capture) {
   Pools::of(device).set_collection_threshold(collection_threshold);
-  const LockedLedger ledger(device);
-  ledger->serve_legacy_ipc(!expandable_segments);
-  ledger->reuses_in_capture = reuse_in_capture;
+  Pools::of(device).set_needs(legacy_ipc_for_torch, expandable_segments ? 0u : ~0u);
+  LockedLedger(device)->reuses_in_capture = reuse_in_capture;
 }
 
 void rmm_ext_grant_peer_access(int accessor, int owner) {
@@ -150,7 +138,7 @@ void rmm_ext_expect_plain_copies(int owner) {
     Pools::of(owner).grant_access(peer);
     all_capable &= peer == owner || can_access_peer(peer, owner);
   }
-  LockedLedger(owner)->upstream.lacks_peer_access = !all_capable;
+  if (!all_capable) Pools::of(owner).set_needs(copies_without_peers, ~0u);
 }
 
 bool rmm_ext_is_paged(const void* ptr) { return Pools::device_of(ptr) >= 0; }
@@ -200,6 +188,8 @@ void rmm_ext_set_pool_no_split(int device, rmm_ext_pool_id pool) {
 void rmm_ext_begin_route(int device, rmm_ext_pool_id pool, rmm_ext_stream_filter accepts,
                          bool captures) {
   auto route = std::make_unique<Route>(to_core(pool), std::move(accepts));
+  std::unique_lock gate(Device::of(device).captures.gate, std::defer_lock);
+  if (captures) gate.lock();
   LockedLedger(device)->private_pools.begin_route(route, captures);
 }
 
@@ -215,5 +205,5 @@ void rmm_ext_allocate_at(int device, void* ptr, size_t requested_bytes) {
 
 void rmm_ext_collect(int device, bool wait) {
   LockedLedger ledger(device);
-  ledger->pools.collect(ledger.guard, wait);
+  ledger.pools.recovery.collect(ledger.guard, wait);
 }

@@ -44,13 +44,12 @@ struct rmm_ext_statistics {
   int64_t retries, failures;
 };
 
+// Paused blocks are left out, here and in the statistics.
 struct rmm_ext_usage {
-  size_t torch_bytes;   // taken by PyTorch, whole segments of private pools included
-  size_t other_bytes;   // live for other libraries in our pools
-  size_t held_bytes;    // those, and the idle pages of our pools
-  size_t cap_bytes;     // the lower of the pool's maximum and the limit; SIZE_MAX without either
-  bool has_pool;        // if not, the resource may have a cap of its own
-  size_t paused_bytes;  // of the first two, those that have no pages
+  size_t torch_bytes;  // taken by PyTorch, whole segments of private pools included
+  size_t other_bytes;  // live for other libraries in our pools
+  size_t held_bytes;   // those, and the idle pages of our pools
+  size_t cap_bytes;    // the lower of the pool's maximum and the limit; SIZE_MAX without either
 };
 
 enum rmm_ext_block_state {
@@ -83,14 +82,12 @@ struct rmm_ext_segment {
 
 enum rmm_ext_change {
   RMM_EXT_FREE_COMPLETED,
-  RMM_EXT_SEGMENT_TAKEN,  // by a private pool
+  RMM_EXT_SEGMENT_TAKEN,  // by a private pool, or by a pool whose blocks lie in segments
   RMM_EXT_SEGMENT_RETURNED,
   RMM_EXT_PAGE_MAPPED,
   RMM_EXT_PAGE_UNMAPPED,
-  // How each paged segment stands after a pause or a resume, whether or not that has changed.
   RMM_EXT_SEGMENT_PAUSED,
-  RMM_EXT_GRAPH_SEGMENT_PAUSED,
-  RMM_EXT_SEGMENT_RUNNING,
+  RMM_EXT_SEGMENT_RESUMED,
 };
 
 // Where a private pool's segments come from, if not from the device's RMM resource.
@@ -138,6 +135,8 @@ void rmm_ext_name_autograd_nodes(const char* (*running)() noexcept);
 
 // Trims every device in use down to its initial pool size; devices that are capturing are skipped.
 void rmm_ext_empty_cache(void);
+// `release_tensors` is called, with no lock held, before any request or resume fails.
+void rmm_ext_on_shortage(void (*release_tensors)());
 // Bounds all that is held, and gives back the idle pages over it. SIZE_MAX lifts it.
 void rmm_ext_set_limit(int device, size_t bytes);
 // PyTorch's garbage_collection_threshold (or zero), expandable_segments and
@@ -150,7 +149,7 @@ void rmm_ext_grant_peer_access(int accessor, int owner);
 // every capable device. Such a copy cannot reach pages without it, so if any device is incapable,
 // cudaMalloc stands in for our pool, for PyTorch alone.
 void rmm_ext_expect_plain_copies(int owner);
-bool rmm_ext_is_paged(const void* ptr);  // whether the address lies in one of our pools
+bool rmm_ext_is_paged(const void* ptr);  // whether the address lies on pages that we have mapped
 
 // ---- Regions ----
 

@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "bindings/api.h"
-#include "device/region_scope.hpp"
-#include "pool/pools.hpp"
+#include "pools/members/members.hpp"
+#include "pools/regions/region_scope.hpp"
 
 namespace rmm_ext {
 namespace {
@@ -16,10 +16,10 @@ void (*pause_listener)(bool) noexcept = nullptr;
 }  // namespace
 
 void note_pauses(int device) {
-  Pools& pools = Pools::of(device);
+  Members& members = Members::of(device);
   Device::Guard guard(Device::of(device));
   const std::lock_guard noting(noting_pauses);
-  devices_with_pauses.set(device, std::ranges::any_of(pools.all(), &Pool::paused));
+  devices_with_pauses.set(device, std::ranges::any_of(members.all(), &Member::is_paused));
   if (pause_listener) pause_listener(devices_with_pauses.any());
 }
 
@@ -35,9 +35,9 @@ void rmm_ext_watch_regions(void (*any_open)(bool) noexcept, void (*any_paused)(b
 
 void rmm_ext_refuse_if_paused(int device, const void* ptr) {
   using namespace rmm_ext;
-  const Pools* const pools = Pools::if_made(device);
-  if (!pools || in_forked_child()) return;
+  const Members* const members = Members::if_made(device);
+  if (!members || in_forked_child()) return;
   Device::Guard guard(Device::of(device));
-  const Pool* const pool = pools->containing(ptr);
-  if (pool && pool->paused()) pool->throw_paused("use a tensor");
+  const Member* const member = members->containing(ptr);
+  if (member && member->is_paused()) members->throw_paused(member->kind.region, "use a tensor");
 }

@@ -1,28 +1,27 @@
 // Regions by name, for Cython.
 #pragma once
 
-#include "device/region_scope.hpp"
-#include "ledger/ledger.hpp"
+#include "pools/pause.hpp"
+#include "pools/pools.hpp"
 
 namespace rmm_ext {
-
-inline std::shared_ptr<RegionScope> enter_region(const std::string& name, bool legacy_ipc) {
-  return RegionScope::enter(&Region::named(name, legacy_ipc));
-}
 
 // Null for an empty name, which stands for the whole pool.
 inline const Region* region_or_all(const std::string& name) {
   return name.empty() ? nullptr : &Region::existing(name);
 }
 
-// As in handover.hpp, with the ledger's part.
-std::size_t pause_region(int device, const Region* region, bool keep);
-bool resume_region(int device, const Region* region);
-
-inline bool torch_bypasses_pool(int device) {
-  Ledger& ledger = Ledger::of(device);
-  Device::Guard guard(ledger.device);
-  return ledger.upstream.lacks_peer_access || ledger.upstream.serves_legacy_ipc;
+// The live bytes that a pause has left in place, because they come from cudaMalloc. Those of a
+// region with `legacy_ipc` are meant to stay, and do not count.
+inline std::size_t bytes_left_by_pause(int device, const Region* region) {
+  Members& members = Members::of(device);
+  Device::Guard guard(members.device);
+  std::size_t bytes = 0;
+  for (const auto& member : members.all())
+    if (member->kind.from_malloc && !member->is_running() &&
+        (!region || member->kind.region == region))
+      bytes += member->pool.counters().live_bytes;
+  return bytes;
 }
 
 }  // namespace rmm_ext

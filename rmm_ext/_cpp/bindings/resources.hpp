@@ -27,14 +27,18 @@ inline std::size_t trim_pools(int device) { return Pools::of(device).trim(); }
 // For a pool that Python has let go of. One live tensor can keep it for long.
 inline void trim_if_kept(PoolResource& resource) noexcept try {
   if (in_forked_child() || phase != Phase::running) return;
-  Device::Guard guard(Device::of(resource.device()));
   Pools& pools = Pools::of(resource.device());
-  const auto is_kept = [&](const auto& pool) {
-    return pool->family() == resource.pool().family() && pool->is_needed_by_torch();
+  Device::Guard guard(pools.device);
+  const auto is_ours = [&](const auto& member) {
+    return member->family.get() == &resource.family();
   };
-  if (std::ranges::none_of(pools.all(), is_kept)) return;
-  pools.collect(guard, false);
-  pools.trim(resource.pool());
+  const auto is_kept = [&](const auto& member) {
+    return is_ours(member) && member->is_needed_by_torch();
+  };
+  if (std::ranges::none_of(pools.members.all(), is_kept)) return;
+  pools.recovery.collect(guard, false);
+  for (const auto& member : pools.members.all())
+    if (is_ours(member)) member->trim();
 } catch (const std::exception& error) {
   warn(error, "A replaced pool keeps its idle memory.");
 }

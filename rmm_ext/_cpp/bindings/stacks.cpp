@@ -1,21 +1,22 @@
 #include "bindings/stacks.hpp"
 
 #include "bindings/api.h"
-#include "pool/pools.hpp"
+#include "pools/pools.hpp"
 
 namespace rmm_ext {
 
 void set_sampling_interval(int index, std::size_t bytes) {
   Device& device = Device::of(index);
   Device::Guard guard(device);
-  if (bytes != device.profile.sampler.interval()) device.profile.sampler.set_interval(bytes);
+  Sampler& sampler = Profile::of(index).sampler;
+  if (bytes != sampler.interval()) sampler.set_interval(bytes);
 }
 
 Explanation explain(int index, std::size_t top) {
   Device& device = Device::of(index);
   Pools& pools = Pools::of(index);
   Device::Guard guard(device);
-  pools.collect(guard, false);
+  pools.recovery.collect(guard, false);
   return explain_locked(device, top, has_context(index));
 }
 

@@ -1,7 +1,7 @@
 // What Cython needs of sampling and explaining.
 #pragma once
 
-#include "explain/explanation.hpp"
+#include "profile/explanation.hpp"
 
 namespace rmm_ext {
 

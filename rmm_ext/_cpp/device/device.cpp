@@ -2,10 +2,9 @@
 
 namespace rmm_ext {
 
-void Device::queue(Event event) noexcept try {
-  if (index == no_gpu) return;
+void Device::post(Event event, std::size_t held_bytes) noexcept try {
   event.device = index;
-  event.held_bytes = accounts.held_bytes.current();
+  event.held_bytes = held_bytes;
   posted_.push_back(event);
   has_put_off_ = true;
 } catch (const std::bad_alloc& error) {

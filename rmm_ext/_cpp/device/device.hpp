@@ -1,19 +1,14 @@
 // What is true of a GPU, whoever allocates on it.
 #pragma once
 
-#include <bitset>
 #include <utility>
 
 #include "base/lock.hpp"
-#include "device/accounts.hpp"
-#include "device/captures.hpp"
 #include "device/events.hpp"
-#include "device/profile.hpp"
-#include "device/streams.hpp"
+#include "streams/captures.hpp"
+#include "streams/streams.hpp"
 
 namespace rmm_ext {
-
-using DeviceSet = std::bitset<max_devices>;
 
 // One T for each device, made at first use and never destroyed: frees can come at any time.
 template <class T>
@@ -43,8 +38,6 @@ class PerDevice {
 // One lock guards this, the device's pools and its ledger. No thread holds two devices' locks.
 class Device : public PerDevice<Device> {
  public:
-  static constexpr int no_gpu = -1;  // the index of a dry run's device
-
   // Holds the lock, and afterwards does what had to be put off under it.
   class Guard {
    public:
@@ -62,30 +55,24 @@ class Device : public PerDevice<Device> {
     Device& device_;
   };
 
-  explicit Device(int index) : Device(index, std::make_unique<Streams>(index)) {
-    profile.sampler.set_interval(total_memory(index) / Profile::samples_in_capacity);
-  }
-  Device(int index, std::unique_ptr<Streams> streams) : index(index), streams(std::move(streams)) {}
+  explicit Device(int index) : index(index), streams(index) {}
 
   // These take effect once the lock is released, in this order.
-  void post(const Event& event) noexcept {
-    if (anyone_listens()) [[unlikely]]
-      queue(event);
-  }
+  void post(Event event, std::size_t held_bytes) noexcept;
   void destroy_unlocked(std::unique_ptr<DestroyedUnlocked> object) noexcept;
   void call_unlocked(void (*chore)(int device) noexcept) noexcept;
 
   const int index;
-  const std::unique_ptr<Streams> streams;
+  Streams streams;
   Captures captures;
-  Accounts accounts;
-  Profile profile;
   DeviceSet accessors;  // the other devices that may reach the pools' pages
 
  private:
-  void unlock() noexcept { has_put_off_ ? unlock_and_catch_up() : lock_.unlock(); }
+  void unlock() noexcept {
+    if (has_put_off_) return unlock_and_catch_up();
+    lock_.unlock();
+  }
   [[gnu::cold]] void unlock_and_catch_up() noexcept;
-  void queue(Event event) noexcept;
 
   Lock lock_;
   bool has_put_off_ = false;

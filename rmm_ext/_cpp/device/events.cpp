@@ -24,7 +24,10 @@ void add_listener(Listener listener) {
 void remove_listener(Listener listener) {
   std::lock_guard guard(changing_listeners);
   for (auto& slot : listeners)
-    if (slot == listener) slot = nullptr, --listener_count;
+    if (slot == listener) {
+      slot = nullptr;
+      --listener_count;
+    }
 }
 
 void announce(const Event& event) noexcept {

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "device/request.hpp"
-#include "device/stack.hpp"
 
 namespace rmm_ext {
+
+struct Stack;
 
 struct Event {
   enum class Kind : std::uint8_t {
@@ -15,17 +16,17 @@ struct Event {
     page_unmapped,
     segment_taken,  // by a private pool
     segment_returned,
-    // How each paged segment stands after a pause or a resume, whether or not that has changed.
     segment_paused,
-    graph_segment_paused,
-    segment_running,
+    segment_resumed,
   };
 
   Kind kind;
   void* ptr;
   Request request;                  // with the bytes that it takes
   std::size_t requested_bytes = 0;  // before rounding, for PyTorch's blocks
-  bool paged = true;                // in one of our pools, and not within a private pool's segment
+  // A block: it lies in one of our pools, and not in a private pool's segment. A segment: it was
+  // cut out of a pool's pages. A page: it joins its neighbours, and is no segment of its own.
+  bool paged = true;
   int device = -1;
   std::size_t held_bytes = 0;  // on the whole device, after the event
   // Of an allocation that was sampled, or of a failure. A listener may keep it.

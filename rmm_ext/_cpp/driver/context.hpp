@@ -1,6 +1,7 @@
 // Devices and their primary contexts. Only primary_context, ScopedContext and free_memory open one.
 #pragma once
 
+#include <bitset>
 #include <cstddef>
 #include <string>
 
@@ -9,6 +10,7 @@
 namespace rmm_ext {
 
 inline constexpr int max_devices = 128;
+using DeviceSet = std::bitset<max_devices>;
 
 int driver_version();
 int device_count();

@@ -11,9 +11,8 @@ namespace rmm_ext {
 class CudaEvent {
  public:
   static CudaEvent after_stream(int device, CUstream stream);
-  // After everything queued on the device. It ruins any graph capture that is open there.
+  // After everything queued on the device. It invalidates any graph capture there.
   static CudaEvent after_device(int device);
-  static bool can_follow_device() { return bool(driver().context_record_event); }  // CUDA 12.5
 
   CudaEvent() = default;  // after nothing, so it has been reached
   CudaEvent(CudaEvent&& other) noexcept

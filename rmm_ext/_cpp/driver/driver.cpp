@@ -92,8 +92,8 @@ void throw_cuda_error(CUresult status, const char* call, int device) {
         " CUDA_LAUNCH_BLOCKING=1 shows which.";
   if (status == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
     message +=
-        " A CUDA graph was being captured on another stream, unknown to rmm_ext. Capture under"
-        " rmm_torch_allocator, or pass cross_stream_reuse=False and move_pages=False.";
+        " The pool had to wait for the whole GPU while another library was capturing a CUDA graph."
+        " End that capture before memory is given back, and leave the pool room to grow.";
   throw CudaError(status, device, message);
 }
 

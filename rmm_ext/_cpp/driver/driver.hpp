@@ -68,9 +68,16 @@ class CudaError : public std::runtime_error {
   X(stream_create, "cuStreamCreate", CUstream*, unsigned)                                          \
   X(stream_id, "cuStreamGetId", CUstream, unsigned long long*)                                     \
   X(stream_context, "cuStreamGetCtx", CUstream, CUcontext*)                                        \
+  X(stream_flags, "cuStreamGetFlags", CUstream, unsigned*)                                         \
   X(stream_capturing, "cuStreamIsCapturing", CUstream, CUstreamCaptureStatus*)                     \
   X(stream_capture_info, "cuStreamGetCaptureInfo_v3", CUstream, CUstreamCaptureStatus*,            \
     cuuint64_t*, CUgraph*, const CUgraphNode**, const CUgraphEdgeData**, size_t*)                  \
+  X(stream_capture_graph, "cuStreamGetCaptureInfo_v2", CUstream, CUstreamCaptureStatus*,           \
+    cuuint64_t*, CUgraph*, const CUgraphNode**, size_t*)                                           \
+  X(user_object_create, "cuUserObjectCreate", CUuserObject*, void*, CUhostFn, unsigned, unsigned)  \
+  X(user_object_release, "cuUserObjectRelease", CUuserObject, unsigned)                            \
+  X(graph_retain_user_object, "cuGraphRetainUserObject", CUgraph, CUuserObject, unsigned,          \
+    unsigned)                                                                                      \
   X(node_dependencies, "cuGraphNodeGetDependencies_v2", CUgraphNode, CUgraphNode*,                 \
     CUgraphEdgeData*, size_t*)                                                                     \
   X(stream_wait_event, "cuStreamWaitEvent", CUstream, CUevent, unsigned)                           \

@@ -10,8 +10,8 @@
 
 #include "ipc/channel.hpp"
 #include "ipc/ipc.h"
-#include "pool/openings.hpp"
-#include "pool/pools.hpp"
+#include "pools/pausing/openings.hpp"
+#include "pools/pools.hpp"
 
 namespace rmm_ext::ipc {
 namespace {

@@ -7,11 +7,12 @@
 
 namespace rmm_ext {
 
-class DryRun {
+class DryRun final : PoolOwner {
  public:
-  DryRun(std::size_t capacity, const PoolOptions& options)
-      : pool_(device_, std::make_unique<CountedPages>(capacity), options) {
-    pool_.map_initial_pages();
+  DryRun(std::size_t capacity, bool cross_stream_reuse)
+      : capacity_(capacity),
+        pool_(*this, streams_, captures_, std::make_unique<CountedPages>(capacity), Layout::paged) {
+    pool_.options.cross_stream_reuse = cross_stream_reuse;
   }
 
   // `id` names the block until its free; streams are any numbers, with 0 the default one.
@@ -20,25 +21,29 @@ class DryRun {
     if (block) throw std::invalid_argument("Block " + std::to_string(id) + " is live already.");
     // Far from the handles that mean something to CUDA.
     const auto handle = reinterpret_cast<CUstream>(stream << 4);
-    device_.streams->declare_permanent(handle);  // as PyTorch's are
-    if (bytes) block = pool_.allocate({bytes, handle, Client::torch});
+    streams_.declare_permanent(handle);  // as PyTorch's are
+    if (bytes && !(block = pool_.allocate(bytes, handle)))
+      throw OutOfMemory("The pool has no room for " + format_bytes(bytes) + " on a card of " +
+                        format_bytes(capacity_) + ".");
   }
 
   // Ignores blocks that it does not know, such as those older than a recording.
   void deallocate(std::int64_t id) noexcept {
     if (const auto found = live_.extract(id); found && found.mapped())
-      pool_.deallocate(found.mapped(), found.mapped()->stream);
+      pool_.deallocate(found.mapped(), found.mapped()->stream, true);
   }
 
   Pool& pool() noexcept { return pool_; }
 
  private:
   struct IdleStreams final : Streams {
-    IdleStreams() : Streams(Device::no_gpu) {}
+    IdleStreams() : Streams(-1) {}
     bool is_capturing(CUstream) override { return false; }
-    unsigned long long id_of(CUstream stream) override { return std::uintptr_t(stream); }
-    bool can_fence() override { return true; }
-    CudaEvent fence() override { return {}; }
+    StreamId id_of(CUstream stream) override { return std::uintptr_t(stream); }
+    std::optional<std::vector<CudaEvent>> record_permanent() override {
+      return std::vector<CudaEvent>();
+    }
+    std::optional<CudaEvent> record_device() override { return CudaEvent(); }
     void synchronize() override {}
   };
 
@@ -51,16 +56,26 @@ class DryRun {
     void release(const Page& page) override { left += page.bytes; }
     bool map(std::span<Page> row) override {
       std::size_t fresh = 0;
-      for (Page& page : row)
-        if (!page.handle) fresh += page.bytes, page.handle = ++handles;
-      return fresh <= left && (left -= fresh, true);
+      for (Page& page : row) {
+        if (page.handle) continue;
+        fresh += page.bytes;
+        page.handle = ++handles;
+      }
+      if (fresh > left) return false;
+      left -= fresh;
+      return true;
     }
 
     std::size_t total, left;
     std::uintptr_t next = 2 * MiB, handles = 0;
   };
 
-  Device device_{Device::no_gpu, std::make_unique<IdleStreams>()};
+  std::size_t room() const noexcept override { return unlimited; }
+  std::size_t likely_peak_bytes() const noexcept override { return unlimited; }
+
+  const std::size_t capacity_;
+  IdleStreams streams_;
+  Captures captures_;
   Pool pool_;
   std::unordered_map<std::int64_t, Block*> live_;
 };

@@ -10,7 +10,7 @@ namespace rmm_ext::policy {
 
 // ---- Repetition ----
 
-enum class Rhythm {
+enum class Repetition {
   novel,      // nothing says that this request will come again
   recurring,  // it has come before, so what is paid for it now can serve again
   steady,     // whole steps have come many times: paying once more would mean paying for ever
@@ -19,30 +19,30 @@ enum class Rhythm {
 // Stitches need two or three steps to settle, and growth that follows needs a few more.
 inline constexpr unsigned visits_until_steady = 5;
 
-// The counts are out of the last 64 moments. Many moments recur within one step, so only a long
-// run of familiar ones shows that steps do. And a known moment may have lost its slot.
-constexpr Rhythm rhythm(bool is_known, int known, int familiar) {
-  if (familiar > 56) return Rhythm::steady;
-  return is_known || known > 48 ? Rhythm::recurring : Rhythm::novel;
+// The counts are out of the last 64 signatures. Many signatures recur within one step, so only a
+// long run of familiar ones shows that steps do. And a known signature may have lost its slot.
+constexpr Repetition repetition(bool is_known, int known, int familiar) {
+  if (familiar > 56) return Repetition::steady;
+  return is_known || known > 48 ? Repetition::recurring : Repetition::novel;
 }
 
 // The large requests since the sizes last came in a new order.
-struct Recital {
+struct Streak {
   std::size_t requests = 0, bytes = 0;
   std::size_t requests_before = 0, peak = 0;
 };
 
 // Whether steps repeat while the live bytes creep. Layers repeat too, so it must have gone on for
 // much longer than all that came before, or than any step. And a loop that only fills is no step.
-constexpr bool drifts(int known, const Recital& recital) {
-  return known <= 48 && recital.bytes > 4 * recital.peak &&
-         recital.requests > std::min<std::size_t>(3 * recital.requests_before, 1 << 16);
+constexpr bool drifts(int known, const Streak& streak) {
+  return known <= 48 && streak.bytes > 4 * streak.peak &&
+         streak.requests > std::min<std::size_t>(3 * streak.requests_before, 1 << 16);
 }
 
 struct Load {
   std::size_t live, peak, held;  // `peak` is of live bytes, since the last trim
   std::size_t small_pages;       // the part of `held` that was created for small blocks
-  Rhythm rhythm;
+  Repetition repetition;
   std::size_t novel_bytes = 0;  // of all novel requests since the last trim
 };
 
@@ -60,8 +60,10 @@ constexpr std::size_t page_bytes(std::size_t held, std::size_t ceiling, std::siz
 
 // A program that keeps emptying the cache buys its pages again and again, but it has also shown how
 // much room it leaves. If it repeats itself, it is not gathering survivors either.
-constexpr std::size_t regrown_page_bytes(unsigned trims, std::size_t spare, Rhythm rhythm) {
-  return trims < 2 ? 0 : std::min(spare / 4, rhythm == Rhythm::novel ? largest_page : 128 * MiB);
+constexpr std::size_t regrown_page_bytes(unsigned trims, std::size_t spare, Repetition repetition) {
+  return trims < 2
+             ? 0
+             : std::min(spare / 4, repetition == Repetition::novel ? largest_page : 128 * MiB);
 }
 
 // A large pool does not grow by slivers.
@@ -80,7 +82,7 @@ constexpr std::size_t slack(const Load& load) {
 // tiny, and taking one can split a large gap. But they would add gigabytes to a large pool that is
 // mostly idle.
 constexpr bool prefers_to_grow(const Load& load, Size size, std::size_t bytes) {
-  if (load.rhythm == Rhythm::steady && size == large) return true;
+  if (load.repetition == Repetition::steady && size == large) return true;
   if (size == large) return load.held + bytes <= load.peak + slack(load);
   const std::size_t allowance = std::min(load.peak / 32, 128 * MiB);
   return load.small_pages <= allowance / 2 || load.held <= load.peak + allowance;
@@ -96,8 +98,15 @@ constexpr std::size_t initial_small_bytes(std::size_t initial) {
 
 // A lone block between far larger ones tends to outlive them, and would pin a page of theirs. A
 // run of such blocks packs together anyway.
-constexpr bool grows_apart(std::size_t bytes, std::size_t neighbour, unsigned apart_in_a_row) {
-  return bytes < 10 * MiB && 8 * bytes <= neighbour && apart_in_a_row < 2;
+constexpr bool grows_separately(std::size_t bytes, std::size_t neighbour,
+                                unsigned separate_in_a_row) {
+  return bytes < 10 * MiB && 8 * bytes <= neighbour && separate_in_a_row < 2;
+}
+
+// The segment for a block that fits none. These are PyTorch's sizes, which code that counts a
+// MemPool's segments has come to expect.
+constexpr std::size_t segment_bytes(std::size_t bytes) {
+  return size_of(bytes) == large && bytes < 10 * MiB ? 20 * MiB : round_up(bytes, 2 * MiB);
 }
 
 // Creating gigabytes of pages only to find that the last does not fit is slow.
@@ -115,14 +124,14 @@ constexpr bool is_room_to_grow(std::size_t hole, std::size_t held, std::size_t b
 
 // A lane that lends this much without allocating has handed the work over, and gives up all it has.
 // For less, one free by the borrower could put a huge gap behind a fence that its owner must pass.
-constexpr bool hands_over(unsigned loans_in_a_row, std::size_t lent, std::size_t idle) {
+constexpr bool gives_up_all(unsigned loans_in_a_row, std::size_t lent, std::size_t idle) {
   return loans_in_a_row > 8 && 16 * lent >= idle;
 }
 
 // What streams that run side by side take from each other depends on timing, so their layout would
 // never repeat. Once requests recur, a lane keeps what it has needed, unless that is much.
 constexpr bool lane_keeps(const Load& pool, std::size_t idle, std::size_t live, std::size_t peak) {
-  return pool.rhythm != Rhythm::novel && idle < pool.held / 4 &&
+  return pool.repetition != Repetition::novel && idle < pool.held / 4 &&
          idle + live <= peak + peak / 8 + 64 * MiB;
 }
 
@@ -136,8 +145,8 @@ constexpr bool too_many_lanes(std::size_t count) { return count > 48; }
 
 // A move strands the ends of the gap that it draws on, and for little, growing wastes less. What
 // recurs is only stitched, and paid for once.
-constexpr bool worth_moving(Rhythm rhythm, std::size_t bytes, std::size_t idle) {
-  if (rhythm != Rhythm::novel) return idle > 0;
+constexpr bool worth_moving(Repetition repetition, std::size_t bytes, std::size_t idle) {
+  if (repetition != Repetition::novel) return idle > 0;
   return idle >= 64 * MiB || (bytes >= 64 * MiB && 3 * idle >= bytes);
 }
 
@@ -151,7 +160,7 @@ constexpr bool needs_room_to_roll(const Load& load, std::size_t bytes) {
 
 // Unmapping can stall, and a vacated address costs no memory: so wait until there are many.
 constexpr bool recycles_addresses(std::size_t vacated, const Load& load) {
-  return vacated > 2 * load.held && load.rhythm != Rhythm::steady;
+  return vacated > 2 * load.held && load.repetition != Repetition::steady;
 }
 constexpr bool is_running_out_of_addresses(std::size_t vacated, std::size_t cap) {
   return vacated > 16 * cap;
@@ -173,13 +182,13 @@ constexpr bool always_stitches(const Load& load, std::size_t bytes, std::size_t 
 
 // Sending pages home and fetching them takes time for each run. Those of a long stitch stay in it
 // until another request misses them.
-constexpr bool parks(std::size_t runs) { return runs > 32; }
+constexpr bool keeps_pages(std::size_t runs) { return runs > 32; }
 
 // A stitch costs only addresses, but a trim must unmap them all. A step that repeats needs every
 // one of its own.
 constexpr bool too_many_stitches(const Load& load, std::size_t count, std::size_t bytes) {
-  return count > 4096 || bytes > (load.rhythm == Rhythm::novel ? 8 : 128) * load.held;
+  return count > 4096 || bytes > (load.repetition == Repetition::novel ? 8 : 128) * load.held;
 }
-inline constexpr std::size_t remembered_moments = 1 << 16;
+inline constexpr std::size_t remembered_signatures = 1 << 16;
 
 }  // namespace rmm_ext::policy

@@ -2,65 +2,62 @@
 
 namespace rmm_ext {
 
-Pool::Pool(Device& device, std::unique_ptr<PageSource> source, const PoolOptions& options,
-           const Region* region, std::shared_ptr<Family> family)
-    : device_(device),
-      options_(options),
-      region_(region),
-      family_(std::move(family)),
-      pages_(device, account_, *family_, region, std::move(source)) {}
+Pool::Pool(PoolOwner& owner, Streams& streams, const Captures& captures,
+           std::unique_ptr<PageSource> source, Layout layout)
+    : layout(layout),
+      streams_(streams),
+      captures_(captures),
+      pages_(owner, counters_, std::move(source)) {}
 
-Block* Pool::allocate(const Request& request) {
-  if (request.bytes > largest_request || paused()) [[unlikely]]
-    paused() ? throw_paused() : throw_out_of_memory(request.bytes);
-  const std::size_t bytes = round_up(request.bytes, block_alignment);
-  Lane& lane = lanes_.of(request.stream, request.destination);
-  if (size_of(bytes) == large) repeats_.note(bytes, account_.large_live_bytes);
+Block* Pool::allocate(std::size_t requested, CUstream stream, PoolId graph) {
+  if (requested > largest_request) [[unlikely]]
+    return nullptr;
+  const std::size_t bytes = round_up(requested, block_alignment);
+  Lane& lane = lanes_.of(stream, graph);
+  if (size_of(bytes) == large) repeats_.note(bytes, counters_.large_live_bytes);
   Block* gap = lane.free[zone_of(bytes)].find(bytes);
   if (!gap) [[unlikely]] {
-    gap = find_gap(lane, request.stream, bytes);
-    if (!gap) throw_out_of_memory(request.bytes);
+    gap = find_gap(lane, stream, bytes);
+    if (!gap) return nullptr;
   }
   if (gap->bytes != bytes) space_.make_room(1);  // never for a stitch, which must be taken
-  return take(gap, bytes, lane, request);
+  return take(gap, bytes, lane, stream);
 }
 
-inline Block* Pool::take(Block* gap, std::size_t bytes, Lane& lane,
-                         const Request& request) noexcept {
+inline Block* Pool::take(Block* gap, std::size_t bytes, Lane& lane, CUstream stream) noexcept {
   Block* block = space_.take(gap, bytes);
   block->state = Block::State::live;
   block->lane = &lane;
-  block->stream = request.stream;
-  block->client = request.client;
+  block->stream = stream;
   lane.peak_live_bytes = std::max(lane.peak_live_bytes, lane.live_bytes += bytes);
   lane.loans = {};
-  account_.recent_peak_bytes = std::max(account_.recent_peak_bytes, account_.live_bytes += bytes);
-  family_->add_live(bytes);
-  if (size_of(bytes) == large) account_.large_live_bytes += bytes;
-  if (request.client == Client::other) account_.other_live_bytes += bytes;
+  counters_.live_bytes += bytes;
+  counters_.recent_peak_bytes = std::max(counters_.recent_peak_bytes, counters_.live_bytes);
+  if (size_of(bytes) == large) counters_.large_live_bytes += bytes;
   return block;
 }
 
-Block* Pool::extend(Block* block, const Request& request) {
-  if (paused()) throw_paused();
-  Lane& lane = lanes_.of(request.stream, request.destination);
+Block* Pool::extend(Block* block, std::size_t requested, CUstream stream, PoolId graph) {
+  if (layout != Layout::paged || requested > mapper_.cap()) return nullptr;
+  Lane& lane = lanes_.of(stream, graph);
   if (block && (block->lane != &lane || block->after->state != Block::State::hole)) return nullptr;
-  if (request.bytes > mapper_.cap()) return nullptr;
-  stitches_.unpark();
+  stitches_.return_kept_pages();
+  forget_old_lanes(lane);
   std::vector<IdlePage> idle;
-  if (options_.move_pages)
+  if (moves_pages())
     for (Block* gap : lending_.gaps_in_reach(lane, {})) mapper_.add_idle_pages(gap, idle);
   std::erase_if(idle, [](const IdlePage& candidate) { return candidate.page.exported; });
 
-  const std::size_t bytes = round_up(request.bytes, pages_.granule()), overshoot = largest_of(idle);
-  const auto site =
-      block ? Site{block->after, bytes, true} : mapper_.open_frontier(bytes, overshoot, nullptr);
-  if (!site || site->hole->bytes < bytes + overshoot) return nullptr;
-  Block* gap = gap_maker_.fill(lane, *site, idle, policy::Rhythm::novel);
+  const std::size_t bytes = round_up(requested, pages_.granule()), overshoot = largest_of(idle);
+  const auto target = block ? Target{block->after, bytes, true}
+                            : mapper_.open_growth_point(bytes, overshoot, nullptr);
+  if (!target || target->hole->bytes < bytes + overshoot) return nullptr;
+  Block* gap = gap_maker_.fill(lane, *target, idle, policy::Repetition::novel);
   if (!gap) return nullptr;
-  Block* added = take(gap, gap->bytes, lane, request);
-  if (block) space_.absorb_next(block);
-  return block ? block : added;
+  Block* added = take(gap, gap->bytes, lane, stream);
+  if (!block) return added;
+  space_.absorb_next(block);
+  return block;
 }
 
 Block* Pool::split(Block* block, std::size_t bytes) {
@@ -69,88 +66,91 @@ Block* Pool::split(Block* block, std::size_t bytes) {
   return space_.split(block, bytes);
 }
 
-void Pool::deallocate(Block* block, CUstream stream) noexcept {
+void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexcept {
   Lane& lane = lanes_.after_free(*block, stream);
+  if (!lane.always_covered) [[unlikely]]
+    lanes_.cover(lane, stream, stream_is_alive);
   block->lane->live_bytes -= block->bytes;
-  account_.live_bytes -= block->bytes;
-  family_->live_bytes -= block->bytes;
-  if (paused()) [[unlikely]]
-    pausing_.note_free(*block);
-  if (size_of(block->bytes) == large) account_.large_live_bytes -= block->bytes;
-  if (block->client == Client::other) account_.other_live_bytes -= block->bytes;
-  if (block->zone != stitched) [[likely]]
-    return void(space_.put(block, lane, fences_.stamp_free()));
+  counters_.live_bytes -= block->bytes;
+  if (size_of(block->bytes) == large) counters_.large_live_bytes -= block->bytes;
+  if (block->zone != exclusive || layout == Layout::dedicated) [[likely]] {
+    space_.put(block, lane, fences_.stamp_free());
+    return;
+  }
   // The stream that frees a stitch has no claim to its tail, unless it is the one that took it.
-  const bool took_it = &lane == block->lane || planted_bug("tail-to-any-stream");
+  const bool took_it = &lane == block->lane;
   stitches_.take_back(block, took_it ? lane : lanes_.unowned(), fences_.stamp_free());
 }
 
-// The lane has no gap that fits, so try ever dearer ways of getting one. None of them waits.
+// The lane has no gap that fits. The cheapest ways of getting one come first, and none here waits.
 [[gnu::noinline]] Block* Pool::find_gap(Lane& lane, CUstream stream, std::size_t bytes) {
-  if (Block* gap = stitches_.reuse_parked(lane, bytes)) return gap;
-  stitches_.unpark();
-  if (regrowth_.is_due(load(), bytes) && !lane.captured()) regrowth_.regrow(load());
+  if (Block* gap = stitches_.reuse_kept(lane, bytes)) return gap;
+  stitches_.return_kept_pages();
   if (Block* gap = find_own(lane, bytes)) return gap;
-  if (policy::too_many_lanes(lanes_.all().size())) {
-    lending_.adopt_all(lanes_.unowned());
-    lanes_.drop_unused(lane);
-  }
-  const Lending::Ease ease = size_of(bytes) == large ? Lending::Ease(load()) : std::nullopt;
+  forget_old_lanes(lane);
+  const Lending::Limits limits = size_of(bytes) == large ? Lending::Limits(load()) : std::nullopt;
 
-  // A fence, a wait or an unmap would ruin a capture.
-  Streams& streams = *device_.streams;
-  const bool may_wait =
-      !lane.captured() && !device_.captures.any() && !streams.is_capturing(stream);
-  const bool may_fence = may_wait && streams.can_fence();
-  // Even while there are settled gaps: a fence that came only after the last would come too late.
-  if (may_fence && lending_.could_gain_from_a_fence(lane, ease)) {
-    fences_.record();
-    fences_.poll();
+  // A fence, a wait or an unmap would invalidate a capture.
+  const bool may_wait = !lane.captured() && !captures_.any() && !streams_.is_capturing(stream);
+  if (may_wait && lane.id && fences_.is_uncovered(lane.id)) fences_.cover(stream, lane.id);
+  if (layout == Layout::dedicated) {
+    if (may_wait && lanes_.any_gap()) release_idle_pages(0);  // nothing else would use them
+    return mapper_.add_segment(lane, exclusive, round_up(bytes, pages_.granule()));
   }
-  if (Block* gap = borrow(lane, bytes, ease)) return gap;
-  if (account_.live_bytes + bytes > std::max(mapper_.cap(), account_.held_bytes)) return nullptr;
+  // Record the fence now, so that it has been reached when the settled gaps run out.
+  if (may_wait && lending_.could_gain_from_a_fence(lane, limits)) {
+    // PyTorch's allocator waits for the whole device when it is full, so a program may count on it.
+    const bool is_full = bytes > mapper_.headroom();
+    if (!is_full || !fences_.advance_for_device()) fences_.advance();
+  }
+  if (Block* gap = borrow(lane, bytes, limits)) return gap;
+  if (counters_.live_bytes + bytes > mapper_.cap() &&
+      counters_.live_bytes + bytes > counters_.held_bytes)
+    return nullptr;
   lanes_.drop_unused(lane);
   stitches_.dissolve_oldest(load());
   if (may_wait) recycle_addresses();
-  if (ease && !lane.captured())
+  if (limits && !lane.captured())
     lending_.adopt_up_to(
-        lane, policy::prefers_to_grow(*ease, large, bytes) ? 0 : policy::bytes_to_adopt(bytes),
-        ease);
+        lane, policy::prefers_to_grow(*limits, large, bytes) ? 0 : policy::bytes_to_adopt(bytes),
+        limits);
   if (Block* gap = find_own(lane, bytes)) return gap;  // merged, or a stitch's tail
-  if (Block* gap = ease ? nullptr : find_small_page(lane, bytes, may_fence)) return gap;
+  if (size_of(bytes) == small && layout == Layout::paged)
+    if (Block* gap = find_small_page(lane, bytes, may_wait)) return gap;
   if (Block* gap = make_gap(lane, bytes, Pressure::none)) return gap;
-  return find_gap_or_fail(lane, stream, bytes, may_wait);
+  return find_gap_without_growing(lane, stream, bytes, may_wait);
 }
 
-// The pool cannot simply grow. First at no one's expense, then at the GPU's, then at the host's.
-Block* Pool::find_gap_or_fail(Lane& lane, CUstream stream, std::size_t bytes, bool may_wait) {
-  const auto with_what_is_in_reach = [&](Pressure pressure) {
+// Tries idle memory, then a stream wait, then a wait on the host.
+Block* Pool::find_gap_without_growing(Lane& lane, CUstream stream, std::size_t bytes,
+                                      bool may_wait) {
+  const bool is_small = size_of(bytes) == small;
+  const auto with_idle_memory = [&](Pressure pressure) {
     if (Block* gap = borrow(lane, bytes, {})) return gap;
     if (!lane.captured()) lending_.adopt_all(lane);
     if (Block* gap = find_own(lane, bytes)) return gap;
-    if (Block* gap = size_of(bytes) == small ? mapper_.rezone_a_page(lane) : nullptr) return gap;
+    if (is_small)
+      if (Block* gap = mapper_.rezone_a_page(lane)) return gap;
     return make_gap(lane, bytes, pressure);
   };
-  const auto after_a_wait = [&](Pressure pressure) {
-    if (may_wait && device_.streams->can_fence())
-      account_.stream_waits += lending_.order_after_frees(lane, stream);
-    return with_what_is_in_reach(pressure);
+  const auto after_a_stream_wait = [&](Pressure pressure) {
+    if (may_wait) counters_.stream_waits += lending_.order_after_frees(lane, stream);
+    return with_idle_memory(pressure);
   };
-  if (Block* gap = with_what_is_in_reach(Pressure::cannot_grow)) return gap;
-  if (Block* gap = after_a_wait(Pressure::cannot_grow)) return gap;
+  if (Block* gap = with_idle_memory(Pressure::cannot_grow)) return gap;
+  if (Block* gap = after_a_stream_wait(Pressure::cannot_grow)) return gap;
   stitches_.dissolve_all();  // for their tails
-  if (Block* gap = after_a_wait(Pressure::last_resort)) return gap;
+  if (Block* gap = after_a_stream_wait(Pressure::last_resort)) return gap;
 
-  const bool is_small = size_of(bytes) == small;
-  if (may_wait && account_.live_bytes + bytes <= mapper_.ask_reachable_bytes() &&
+  if (may_wait && counters_.live_bytes + bytes <= mapper_.ask_reachable_bytes() &&
       !(is_small && all_gaps_are_slivers(lane))) {
-    release_idle_pages(is_small ? excess(account_.held_bytes, policy::exchanged_bytes) : 0);
-    if (Block* gap = with_what_is_in_reach(Pressure::last_resort)) return gap;
+    release_idle_pages(is_small ? excess(counters_.held_bytes, policy::exchanged_bytes) : 0);
+    if (Block* gap = with_idle_memory(Pressure::last_resort)) return gap;
   }
   // A small block on a large page may pin it for long, so this comes last.
   if (!is_small) return nullptr;
-  Block* gap = lane.free[for_large].find_any(bytes);
-  return gap ? gap : lending_.find(lane, for_large, bytes, {});
+  if (Block* gap = lane.free[for_large].find_any(bytes)) return gap;
+  return lending_.find(lane, for_large, bytes, {});
 }
 
 // Whether the lane has room for a small block only where a host wait would free no page.
@@ -161,13 +161,14 @@ bool Pool::all_gaps_are_slivers(const Lane& lane) const {
 Block* Pool::find_own(Lane& lane, std::size_t bytes) {
   Block* gap = lane.free[zone_of(bytes)].find_any(bytes);
   if (gap || size_of(bytes) == small) return gap;
-  gap = lane.free[for_small].find_any(bytes);
-  return gap ? gap : stitches_.reuse(lane, bytes, repeats_.moment());
+  if ((gap = lane.free[for_small].find_any(bytes))) return gap;
+  return stitches_.reuse(lane, bytes, repeats_.signature());
 }
 
-Block* Pool::borrow(Lane& lane, std::size_t bytes, const Lending::Ease& ease) {
-  Block* gap = lending_.find(lane, zone_of(bytes), bytes, ease);
-  return gap || size_of(bytes) == small ? gap : lending_.find(lane, for_small, bytes, ease);
+Block* Pool::borrow(Lane& lane, std::size_t bytes, const Lending::Limits& limits) {
+  Block* gap = lending_.find(lane, zone_of(bytes), bytes, limits);
+  if (gap || size_of(bytes) == small) return gap;
+  return lending_.find(lane, for_small, bytes, limits);
 }
 
 // Small blocks have pages of the smallest size, since one that lives long would pin a large page.
@@ -175,7 +176,7 @@ Block* Pool::borrow(Lane& lane, std::size_t bytes, const Lending::Ease& ease) {
 Block* Pool::find_small_page(Lane& lane, std::size_t bytes, bool may_fence) {
   const policy::Load now = load();
   const bool prefers_to_grow = policy::prefers_to_grow(now, small, bytes);
-  const bool has_grown = now.held > round_up(options_.initial_bytes, pages_.granule());
+  const bool has_grown = now.held > round_up(options.initial_bytes, pages_.granule());
   if (lane.captured() || (prefers_to_grow && has_grown)) return nullptr;
   lending_.adopt_up_to(lane, policy::bytes_to_adopt(policy::exchanged_bytes), now);
   if (Block* gap = mapper_.rezone_a_page(lane)) return gap;
@@ -184,132 +185,126 @@ Block* Pool::find_small_page(Lane& lane, std::size_t bytes, bool may_fence) {
 }
 
 Block* Pool::make_gap(Lane& lane, std::size_t bytes, Pressure pressure) {
-  if (size_of(bytes) == small) {
-    const std::optional<Site> site = mapper_.choose_site(lane, bytes);
-    return site ? mapper_.fill(lane, for_small, *site, {}, site->missing, pages_.granule())
-                : nullptr;
+  if (layout == Layout::segments) {
+    const bool is_tight = pressure == Pressure::last_resort;
+    return mapper_.add_segment(
+        lane, zone_of(bytes),
+        is_tight ? round_up(bytes, pages_.granule()) : policy::segment_bytes(bytes));
   }
-  if (!options_.move_pages || lane.captured())
-    return gap_maker_.grow(lane, bytes, repeats_.rhythm(), pressure);
-  return gap_maker_.make(lane, bytes, load(), repeats_.moment(), pressure);
+  if (size_of(bytes) == small) {
+    const std::optional<Target> target = mapper_.choose_target(lane, bytes);
+    if (!target) return nullptr;
+    return mapper_.fill(lane, for_small, *target, {}, target->missing, pages_.granule());
+  }
+  if (!moves_pages() || lane.captured())
+    return gap_maker_.grow(lane, bytes, repeats_.repetition(), pressure);
+  return gap_maker_.make(lane, bytes, load(), repeats_.signature(), pressure);
+}
+
+// A page that has moved keeps its old address too, so that takes many addresses.
+bool Pool::moves_pages() const noexcept {
+  const PageSource& source = pages_.source();
+  return options.move_pages && layout == Layout::paged &&
+         source.spare_addresses() >= policy::addresses_for(source.capacity());
+}
+
+void Pool::forget_old_lanes(const Lane& keep) {
+  lanes_.retire_foreign_graphs();
+  if (!policy::too_many_lanes(lanes_.all().size())) return;
+  lending_.adopt_all(lanes_.unowned());
+  lanes_.drop_unused(keep);
 }
 
 // With no wait, so only if the GPU has caught up.
 void Pool::release_settled_pages(const Lane& lane, std::size_t bytes) {
-  std::vector<IdlePage> idle = mapper_.idle_pages(lane);
+  std::vector<IdlePage> settled;
+  std::vector<Page> pages;
+  const std::vector<IdlePage> idle = mapper_.idle_pages(lane);
   if (bytes_of(idle) < bytes) return;
-  fences_.record();
-  fences_.poll();
-  std::vector<Page> chosen;
-  std::erase_if(idle, [&](const IdlePage& candidate) {
-    if (!bytes || candidate.gap->freed_at > fences_.settled()) return true;
-    return bytes = excess(bytes, chosen.emplace_back(candidate.page).bytes), false;
-  });
-  if (chosen.empty()) return;
-  stitches_.dissolve_those_with(chosen);
+  fences_.advance();
+  for (const IdlePage& candidate : idle) {
+    if (!bytes || candidate.gap->freed_at > fences_.settled()) continue;
+    settled.push_back(candidate);
+    pages.push_back(candidate.page);
+    bytes = excess(bytes, candidate.page.bytes);
+  }
+  if (pages.empty()) return;
+  stitches_.dissolve_those_with(pages);
   vacated_.unmap_up_to(fences_.settled());
-  if (!vacated_.bytes()) mapper_.release(idle, 0);  // a page stays allocated while it is mapped
+  if (!vacated_.bytes()) mapper_.release(settled, 0);  // a page stays allocated while it is mapped
 }
 
 void Pool::recycle_addresses() {
-  if (!policy::recycles_addresses(vacated_.bytes(), load()) && !forces_rare_cases()) return;
-  if (device_.streams->can_fence()) {
-    fences_.record();
-    fences_.poll();
-  } else if (policy::is_running_out_of_addresses(vacated_.bytes(), mapper_.cap())) {
-    account_.host_waits += fences_.block_host();
-  } else {
-    return;
-  }
+  if (!policy::recycles_addresses(vacated_.bytes(), load())) return;
+  if (!fences_.advance() && policy::is_running_out_of_addresses(vacated_.bytes(), mapper_.cap()))
+    counters_.host_waits += fences_.block_host();
   vacated_.unmap_up_to(fences_.settled());
 }
 
-void Pool::map_initial_pages() {
-  const std::size_t granule = pages_.granule();
-  const std::size_t wanted = round_up(std::min(options_.initial_bytes, largest_request), granule);
-  const std::size_t total = std::min(wanted, round_down(options_.maximum_bytes, granule));
-  const std::size_t bytes = excess(total, family_->held_bytes);
-  if (bytes == 0 || paused()) return;
-  auto site = bytes > mapper_.headroom() ? std::nullopt : mapper_.open_frontier(bytes, 0, nullptr);
+bool Pool::add_idle_pages(std::size_t bytes) {
+  if (layout != Layout::paged) return mapper_.add_segment(lanes_.unowned(), for_large, bytes);
+  if (bytes > mapper_.headroom()) return false;
+  std::optional<Target> target = mapper_.open_growth_point(bytes, 0, nullptr);
+  if (!target) return false;
   // In one gap with the rest, and at the end of it that large blocks take last.
-  if (site) site->in_granules = round_down(policy::initial_small_bytes(bytes), granule);
-  if (!site || !gap_maker_.fill(lanes_.unowned(), *site, {}, policy::Rhythm::novel))
-    throw OutOfMemory("initial_pool_size is " + format_bytes(options_.initial_bytes) +
-                      ", but GPU " + std::to_string(device()) + " has " +
-                      format_bytes(std::min(mapper_.cap(), pages_.source().free_bytes())) +
-                      " available. Lower it, or leave it out: the pool grows as needed.");
+  target->in_granules = round_down(policy::initial_small_bytes(bytes), pages_.granule());
+  return gap_maker_.fill(lanes_.unowned(), *target, {}, policy::Repetition::novel);
 }
 
 std::size_t Pool::trim(std::size_t keep_bytes) {
-  if (device_.captures.any()) return 0;
-  if (paused()) {
-    const std::size_t left = account_.held_bytes;  // by a pause or resume that could not clean up
-    if (left) device_.streams->synchronize(), pausing_.give_pages_back();
-    if (!account_.live_bytes && !lanes_.any_graph()) pausing_.drop_contents();
-    return left;
-  }
-  regrowth_.forget();
+  if (captures_.any()) return 0;
   const std::size_t released = release_idle_pages(keep_bytes);
   if (released) gap_maker_.note_trim();
   repeats_.note_trim();
   for (Lane& lane : lanes_.all()) lane.peak_live_bytes = lane.live_bytes;
-  account_.recent_peak_bytes = account_.live_bytes;
+  counters_.recent_peak_bytes = counters_.live_bytes;
   mapper_.forget_reachable_bytes();
   return released;
 }
 
-void Pool::shed_idle_pages(CUstream stream) {
-  const auto state = [&] { return std::pair(fences_.settled(), account_.held_bytes); };
-  if (paused() || account_.held_bytes - account_.live_bytes < pages_.granule()) return;
-  if (fences_.all_settled() && state() == last_shed_) return;  // the gaps hold no whole page
-  if (device_.captures.any() || device_.streams->is_capturing(stream)) return;
-  if (device_.streams->can_fence()) {
-    stitches_.dissolve_all();
-    fences_.record();
-    fences_.poll();
-    if (!fences_.all_settled()) return;
-  }
+void Pool::trim_without_waiting(CUstream stream) {
+  const auto state = [&] { return std::pair(fences_.settled(), counters_.held_bytes); };
+  if (counters_.held_bytes - counters_.live_bytes < pages_.granule()) return;
+  if (fences_.all_settled() && state() == last_quick_trim_) return;  // the gaps hold no whole page
+  if (captures_.any() || streams_.is_capturing(stream)) return;
+  stitches_.dissolve_all();
+  if (!fences_.advance()) fences_.advance_for_device();  // or the pages would stay for good
+  if (!fences_.all_settled()) return;
   release_idle_pages(0);
-  last_shed_ = state();
+  last_quick_trim_ = state();
 }
 
 std::size_t Pool::release_idle_pages(std::size_t keep_bytes) {
-  const std::size_t held = account_.held_bytes;
-  if (held - account_.live_bytes < pages_.granule()) return 0;
+  const std::size_t held = counters_.held_bytes;
+  if (held - counters_.live_bytes < pages_.granule()) return 0;
+  lanes_.retire_foreign_graphs();
   // Also when nothing is to be released: a capture that follows can use only settled gaps.
-  leave_one_mapping_each();
+  stitches_.dissolve_all();
+  counters_.host_waits += fences_.block_host();
+  vacated_.unmap_up_to(fences_.settled());  // a page stays allocated while it is mapped anywhere
   Lane& unowned = lanes_.unowned();
   for (Lane& donor : lanes_.all())
     if (&donor != &unowned && !donor.graph) lending_.adopt(unowned, donor);
   mapper_.release(mapper_.idle_pages(unowned), keep_bytes);
-  return held - account_.held_bytes;
+  if (layout != Layout::paged || pages_.source().spare_addresses() != unlimited)
+    mapper_.free_empty_ranges();
+  return held - counters_.held_bytes;
 }
 
-// A page stays allocated while it is mapped anywhere.
-void Pool::leave_one_mapping_each() {
+void Pool::unmap_second_addresses() {
   stitches_.dissolve_all();
-  account_.host_waits += fences_.block_host();
-  vacated_.unmap_up_to(fences_.settled());
-}
-
-// No trim, since the program goes on where it left off: lanes keep their gaps and their peaks.
-void Pool::release_gaps_for_pause() {
-  regrowth_.remember(account_.live_bytes);
-  pausing_.release_idle_pages();
-  gap_maker_.note_trim();
-  mapper_.forget_reachable_bytes();
-}
-
-void Pool::leave_accounts() noexcept {
-  pausing_.leave_accounts();
-  device_.accounts.other_bytes -= account_.other_live_bytes;
+  vacated_.unmap_up_to(std::numeric_limits<Epoch>::max());
 }
 
 void Pool::release_everything() {
-  pausing_.drop_contents();
-  stitches_.dissolve_all();
-  vacated_.unmap_up_to(std::numeric_limits<Epoch>::max());
+  unmap_second_addresses();
   pages_.release_everything();
+}
+
+// This is no trim: lanes keep their peaks, since the program goes on where it left off.
+void Pool::note_pages_taken() noexcept {
+  gap_maker_.note_trim();
+  mapper_.forget_reachable_bytes();
 }
 
 void Pool::grant_access(int accessor) {
@@ -318,7 +313,6 @@ void Pool::grant_access(int accessor) {
 }
 
 std::vector<Page> Pool::export_pages(Range range) {
-  if (paused()) throw_paused("share memory");
   if (!pages_.source().exportable())
     throw std::runtime_error(
         "This system cannot share the pool's pages between processes. Send the tensor on the CPU, "
@@ -329,25 +323,13 @@ std::vector<Page> Pool::export_pages(Range range) {
   return exported;
 }
 
-PoolAccount Pool::stats() const noexcept {
-  PoolAccount stats = account_;
-  stats.peak_live_since_reset = family_->peak_live_bytes;
-  stats.peak_held_since_reset = family_->peak_held_bytes;
-  stats.paused_bytes = paused() ? pausing_.needed_bytes() : 0;
-  return stats;
-}
-
 policy::Load Pool::load() const noexcept {
-  return {account_.live_bytes,       account_.recent_peak_bytes, account_.held_bytes,
-          account_.small_page_bytes, repeats_.rhythm(),          repeats_.novel_bytes()};
-}
-
-bool Pool::is_needed_by_torch() const noexcept {
-  return account_.live_bytes > account_.other_live_bytes || lanes_.any_graph();
+  return {counters_.live_bytes,       counters_.recent_peak_bytes, counters_.held_bytes,
+          counters_.small_page_bytes, repeats_.repetition(),       repeats_.novel_bytes()};
 }
 
 bool Pool::may_have_queued_work() const noexcept {
-  return account_.live_bytes || !fences_.all_settled();
+  return counters_.live_bytes || !fences_.all_settled();
 }
 
 std::vector<Block> Pool::blocks() const {
@@ -355,9 +337,9 @@ std::vector<Block> Pool::blocks() const {
   std::ranges::sort(idle);
   std::vector<Block> mapped;
   space_.for_each([&](const Block& block) {
-    if (block.state == Block::State::live || (block.state == Block::State::free && !paused()))
+    if (block.state == Block::State::live || block.state == Block::State::free)
       mapped.push_back(block);
-    else if (block.zone == stitched && std::ranges::binary_search(idle, &block))
+    else if (block.zone == exclusive && std::ranges::binary_search(idle, &block))
       mapped.emplace_back(block).state = Block::State::free;
   });
   return mapped;
@@ -365,7 +347,6 @@ std::vector<Block> Pool::blocks() const {
 
 Pool::Unused Pool::unused() {
   Unused unused{};
-  if (paused()) return unused;
   for (const Lane& lane : lanes_.all()) {
     if (lane.graph) unused.for_graphs += lane.free_bytes();
     if (!lane.graph) unused.in_idle_pages += bytes_of(mapper_.idle_pages(lane));
@@ -389,41 +370,8 @@ void Pool::check_invariants() const {
     invariant(after == pages_.pages().begin() || std::prev(after)->second.end() <= block.address,
               "no page lies under a hole");
   });
-  for (const Block* idle : stitches_.idle_blocks()) bytes[free] += idle->bytes;
-  invariant(paused() || bytes[live] + bytes[free] == account_.held_bytes,
-            "blocks add up to the pages");
-  invariant(bytes[live] == account_.live_bytes, "live blocks add up to the live bytes");
+  invariant(bytes[live] == counters_.live_bytes, "live blocks add up to the live bytes");
   invariant(bytes[vacated] == vacated_.bytes(), "vacated addresses are accounted for");
-  invariant(family_->held_bytes <= options_.maximum_bytes, "the maximum is never exceeded");
-}
-
-void Pool::throw_paused(const char* deed) const {
-  const std::string name = region_ ? '"' + region_->name + '"' : "";
-  throw std::runtime_error(std::string("rmm_ext cannot ") + deed + " on GPU " +
-                           std::to_string(device()) +
-                           (region_ ? ": region " + name : ": the pool") +
-                           " is paused. Call rmm_ext.resume(" + name + ") first.");
-}
-
-void Pool::throw_out_of_memory(std::size_t bytes) const {
-  const std::size_t limit = device_.accounts.limit, capacity = pages_.source().capacity();
-  std::string message =
-      "rmm_ext cannot allocate " + format_bytes(bytes) + " on GPU " + std::to_string(device()) +
-      ": its pool has " +
-      format_bytes(excess(family_->live_bytes, device_.accounts.paused_live_bytes())) +
-      " live and holds " + format_bytes(family_->held_bytes);
-  if (options_.maximum_bytes < std::min(limit, capacity)) {
-    message += ", and maximum_pool_size is " + format_bytes(options_.maximum_bytes) +
-               " (usable in pages of " + format_bytes(pages_.granule()) + ").";
-  } else if (limit < capacity) {
-    message += ", and set_per_process_memory_fraction allows " + format_bytes(limit) + ".";
-  } else {
-    message += " of the device's " + format_bytes(capacity) + ".";
-  }
-  if (options_.overflow_bytes)
-    message += " Of the host's memory, overflow allows " + format_bytes(options_.overflow_bytes) +
-               ", and " + format_bytes(device_.accounts.overflow_bytes) + " is in use.";
-  throw OutOfMemory(message);
 }
 
 }  // namespace rmm_ext

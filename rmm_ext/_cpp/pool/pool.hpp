@@ -1,76 +1,77 @@
-// A stream-ordered pool: blocks in a reserved address range, with physical pages mapped and moved
-// behind them as needed. docs/architecture.md gives the invariants.
+// A stream-ordered pool: blocks in reserved addresses, with physical pages behind them.
+// docs/architecture.md gives the invariants.
 #pragma once
 
 #include "base/errors.hpp"
-#include "pool/gap_maker.hpp"
-#include "pool/lending.hpp"
-#include "pool/pausing.hpp"
-#include "pool/regrowth.hpp"
-#include "pool/repeats.hpp"
+#include "pool/placement/gap_maker.hpp"
+#include "pool/placement/lending.hpp"
+#include "pool/placement/repeats.hpp"
 
 namespace rmm_ext {
 
-struct PoolOptions {
-  std::size_t initial_bytes = 0;
-  std::size_t maximum_bytes = unlimited;
-  bool cross_stream_reuse = true;
-  bool move_pages = true;
-  std::size_t overflow_bytes = 0;  // of host memory: see overflow.hpp
+// How blocks lie on pages.
+enum class Layout : std::uint8_t {
+  paged,      // a block may span many pages, which are mapped and moved under it as needed
+  segments,   // a block lies within one page, as under PyTorch's default allocator
+  dedicated,  // a block is one page, which serves no other
 };
 
-// The caller holds the device's lock. A call that throws leaves every live block as it was.
+// The caller serialises all calls. One that throws leaves every live block as it was.
 class Pool {
  public:
-  Pool(Device& device, std::unique_ptr<PageSource> source, const PoolOptions& options,
-       const Region* region = nullptr, std::shared_ptr<Family> family = std::make_shared<Family>());
+  struct Options {
+    std::size_t initial_bytes = 0;
+    bool cross_stream_reuse = true;
+    bool move_pages = true;
+  };
+  // For those who take the pages from under the blocks, and put others there.
+  struct Parts {
+    AddressSpace& space;
+    Lanes& lanes;
+    PageTable& pages;
+    Mapper& mapper;
+  };
 
-  // For at least one byte; aligned to 512. Throws OutOfMemory, CudaError or, while the pool is
-  // paused, std::runtime_error.
-  Block* allocate(const Request& request);
-  void deallocate(Block* block, CUstream stream) noexcept;  // never waits and maps nothing
+  Pool(PoolOwner& owner, Streams& streams, const Captures& captures,
+       std::unique_ptr<PageSource> source, Layout layout);
 
-  // Lengthens a live block in place by at least the request's bytes; given none, makes one that
-  // has room to be lengthened. Returns it, or null if that cannot be done without a wait.
-  Block* extend(Block* block, const Request& request);
-  // Makes two large live blocks of one, and returns the second.
+  // For at least one byte; aligned to 512. Null if there is no room. `graph` is the one that the
+  // stream is being captured into, if the caller knows it.
+  Block* allocate(std::size_t bytes, CUstream stream, PoolId graph = {});
+  // Never waits and maps nothing. The stream is used only if it is said to be alive.
+  void deallocate(Block* block, CUstream stream, bool stream_is_alive) noexcept;
+
+  // Lengthens a live block in place by at least `bytes`; given none, makes one that has room to be
+  // lengthened. Returns it, or null if that cannot be done without a wait.
+  Block* extend(Block* block, std::size_t bytes, CUstream stream, PoolId graph);
+  // Makes two large live blocks of one, and returns the second. Only in the paged layout.
   Block* split(Block* block, std::size_t bytes);
 
-  void map_initial_pages();
+  bool add_idle_pages(std::size_t bytes);  // ahead of any request; false if there is no room
   // Releases idle pages while more than `keep_bytes` are held, and returns how many bytes. Waits
   // for the device if it must. Does nothing while a graph is being captured.
   std::size_t trim(std::size_t keep_bytes = 0);
-  // A trim that does nothing rather than wait, if the driver has fences. `stream` is the caller's.
-  void shed_idle_pages(CUstream stream);
-  void release_everything();       // no queued work may touch any of it
-  void leave_accounts() noexcept;  // as it goes, with the blocks that other libraries have left
+  void trim_without_waiting(CUstream stream);  // or does nothing. The stream is the caller's.
 
-  // The graph is dead: what was allocated during its capture may go to others.
-  void release_graph(PoolId graph) noexcept { lanes_.retire(graph, fences_); }
+  void dissolve_stitches() { stitches_.dissolve_all(); }  // so that a free moves no page
+  // No queued work may touch the pool's memory in these two.
+  void unmap_second_addresses();  // of pages that were stitched or moved
+  void release_everything();
+  void note_pages_taken() noexcept;  // by someone who has its `parts`
+
+  // The graph is dead: what was allocated during its capture may go to others. No capture is open.
+  void release_graph(PoolId graph) noexcept { lanes_.retire(graph); }
   void grant_access(int accessor);
   // The pages under a live range, which from now on never move. Throws std::runtime_error if
   // this system cannot export pages.
   std::vector<Page> export_pages(Range range);
 
-  // The steps of handover.cpp. The first unmaps the second addresses of stitched and moved pages.
-  void leave_one_mapping_each();
-  void release_gaps_for_pause();
-  Pausing& pausing() noexcept { return pausing_; }
-  bool paused() const noexcept { return pausing_.paused(); }
-  [[noreturn]] void throw_paused(const char* deed = "allocate") const;
-
-  const Region* region() const noexcept { return region_; }  // null for a main pool
-  const std::shared_ptr<Family>& family() const noexcept { return family_; }
-  std::size_t held_bytes() const noexcept { return account_.held_bytes; }
-  std::size_t headroom() const noexcept { return mapper_.headroom(); }
-  bool is_overflow() const noexcept { return pages_.overflows(); }
-  int device() const noexcept { return device_.index; }
-  const PoolOptions& options() const noexcept { return options_; }
-  void set_options(const PoolOptions& options) noexcept { options_ = options; }
-  PoolAccount stats() const noexcept;
-  void count_failure() noexcept { ++account_.failed_requests; }  // once its caller has given up
+  Parts parts() noexcept { return {space_, lanes_, pages_, mapper_}; }
+  const PoolCounters& counters() const noexcept { return counters_; }
+  policy::Load load() const noexcept;
   bool contains(const void* ptr) const noexcept { return pages_.contains(ptr); }
-  bool is_needed_by_torch() const noexcept;
+  const Page* page_at(std::uintptr_t address) const noexcept { return pages_.page_at(address); }
+  bool serves_a_graph() const noexcept { return lanes_.any_graph(); }
   bool may_have_queued_work() const noexcept;
   std::vector<Block> blocks() const;  // live and free, in address order within each range
   void check_invariants() const;      // linear time; throws std::logic_error
@@ -80,47 +81,43 @@ class Pool {
   };
   Unused unused();  // of the bytes that are held and not live, those that are not stranded
 
-  Pool* overflow = nullptr;  // once it has one; valid until the family is replaced
-  bool replaced = false;     // no resource refers to it any more
+  const Layout layout;
+  Options options;
 
  private:
   using Pressure = GapMaker::Pressure;
 
-  Block* take(Block* gap, std::size_t bytes, Lane& lane, const Request& request) noexcept;
+  Block* take(Block* gap, std::size_t bytes, Lane& lane, CUstream stream) noexcept;
 
   // The order in which a request tries things.
   Block* find_gap(Lane& lane, CUstream stream, std::size_t bytes);
-  Block* find_gap_or_fail(Lane& lane, CUstream stream, std::size_t bytes, bool may_wait);
+  Block* find_gap_without_growing(Lane& lane, CUstream stream, std::size_t bytes, bool may_wait);
   Block* find_own(Lane& lane, std::size_t bytes);
-  Block* borrow(Lane& lane, std::size_t bytes, const Lending::Ease& ease);
+  Block* borrow(Lane& lane, std::size_t bytes, const Lending::Limits& limits);
   Block* find_small_page(Lane& lane, std::size_t bytes, bool may_fence);
   Block* make_gap(Lane& lane, std::size_t bytes, Pressure pressure);
 
+  bool moves_pages() const noexcept;
   bool all_gaps_are_slivers(const Lane& lane) const;
   void release_settled_pages(const Lane& lane, std::size_t bytes);
   std::size_t release_idle_pages(std::size_t keep_bytes);
   void recycle_addresses();
-  policy::Load load() const noexcept;
-  [[noreturn]] void throw_out_of_memory(std::size_t bytes) const;
+  void forget_old_lanes(const Lane& keep);
 
-  Device& device_;
-  PoolOptions options_;
-  const Region* const region_;
-  const std::shared_ptr<Family> family_;
-  PoolAccount account_;
+  Streams& streams_;
+  const Captures& captures_;
+  PoolCounters counters_;
   Repeats repeats_;
-  Fences fences_{*device_.streams};
-  std::pair<Epoch, std::size_t> last_shed_;  // what was then settled, and held
+  Fences fences_{streams_};
+  std::pair<Epoch, std::size_t> last_quick_trim_;  // what was then settled, and held
   AddressSpace space_;
-  Lanes lanes_{device_};
+  Lanes lanes_{streams_, captures_, fences_};
   PageTable pages_;
   Vacated vacated_{space_, pages_};
-  Mapper mapper_{space_, pages_, vacated_, account_, device_.accounts, options_.maximum_bytes};
-  Lending lending_{lanes_, space_, fences_, options_.cross_stream_reuse};
+  Mapper mapper_{space_, pages_, vacated_, counters_};
+  Lending lending_{lanes_, space_, fences_, options.cross_stream_reuse};
   Stitches stitches_{space_, pages_, mapper_, vacated_};
-  GapMaker gap_maker_{space_, pages_, mapper_, stitches_, account_};
-  Pausing pausing_{space_, lanes_, pages_, mapper_, account_, device_.accounts};
-  Regrowth regrowth_{space_, lanes_, pages_, mapper_};
+  GapMaker gap_maker_{space_, pages_, mapper_, stitches_, counters_};
 };
 
 }  // namespace rmm_ext

@@ -70,7 +70,7 @@ std::unique_ptr<ForeignBlock> ForeignResource::allocate(const Request& request) 
   const ScopeExit restore{
       [before = std::exchange(outer_request, &request)] { outer_request = before; }};
   if (is_default_stream(request.stream) ||
-      !Device::of(device_).streams->is_capturing(request.stream))
+      !Device::of(device_).streams.is_capturing(request.stream))
     return allocate_aligned(request.bytes, request.stream);
   return allocate_beside_capture(request.bytes);
 }

@@ -13,13 +13,6 @@ struct PythonReferences {
 };
 extern PythonReferences python_hooks;
 
-// Memory from outside our pools, which goes back when this is destroyed.
-struct ForeignBlock : DestroyedUnlocked {
-  void* ptr = nullptr;
-  CUstream stream = nullptr;  // on which it goes back
-  bool stands_in = false;     // for the pages of our pool
-};
-
 // Any resource other than our pool, as PyTorch needs it. It may call Python, so no lock of ours
 // is held while it is made, used or destroyed.
 class ForeignResource : public std::enable_shared_from_this<ForeignResource> {

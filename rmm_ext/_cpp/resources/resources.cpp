@@ -2,8 +2,9 @@
 
 #include <rmm/error.hpp>
 
-#include "device/region_scope.hpp"
-#include "explain/explanation.hpp"
+#include "pools/regions/region_scope.hpp"
+#include "profile/explanation.hpp"
+#include "resources/library_watch.hpp"
 
 namespace rmm_ext {
 
@@ -13,7 +14,14 @@ static_assert(cuda::mr::resource_with<DeferredResource, cuda::mr::device_accessi
 thread_local const Request* outer_request = nullptr;
 
 PoolResource::State::State(int index, const PoolOptions& options)
-    : device(Device::of(index)), pools(Pools::of(index)), pool(pools.create(options)) {}
+    : pools(Pools::of(index)), family(pools.create(options)) {}
+
+PoolResource::State::~State() {
+  if (in_forked_child() || phase == Phase::process_ending) return;
+  Device::Guard guard(pools.device);
+  live.for_each([&](const Block& block) { pools.ledger.profile.remove_at(block.pointer()); });
+  pools.members.replace(*family);
+}
 
 PoolResource::PoolResource(int device, const PoolOptions& options)
     : state_(std::make_shared<State>(device, options)) {}
@@ -24,61 +32,63 @@ void* PoolResource::allocate(cuda::stream_ref stream, std::size_t bytes, std::si
                          std::to_string(alignment) + ". Use RMM's aligned_resource_adaptor.");
   if (bytes == 0) return nullptr;
   refuse_if_forked();
-  auto& [device, pools, live, pool] = *state_;
-  // For PyTorch, the ledger retries and reports.
-  Request request{bytes, stream.get(), outer_request ? outer_request->client : Client::other};
-  request.region = outer_request ? outer_request->region : RegionScope::current();
-  request.overflows = outer_request && outer_request->overflows;
-  const bool reports = request.client == Client::other;
+  if (outer_request) {
+    Request request = *outer_request;
+    request.bytes = bytes;
+    request.stream = stream.get();
+    return place(request);
+  }
+  const Request request{bytes, stream.get(), Client::other, {}, RegionScope::current()};
+  return library_watch::checked(
+      bytes, [&] { return place(request); },
+      [&](void* ptr) { deallocate_checked(ptr, request.stream); });
+}
+
+// PyTorch's requests are recovered and reported further up, where they came from.
+void* PoolResource::place(Request request) {
+  Pools& pools = state_->pools;
+  Device& device = pools.device;
+  const bool is_torch = request.client == Client::torch;
   pools.join_peers();
   Device::Guard guard(device);
-  if (reports) device.accounts.reserved_bytes();  // which is about to fall
-  live.reserve();
+  if (!is_torch) pools.budget.reserved();  // which is about to fall
+  state_->live.reserve();
   Block* block = nullptr;
-  void* ptr = nullptr;
-  const ScopeExit cancel{[&] { block ? void() : state_->live.cancel_reservation(); }};
-  for (bool retried = false; !ptr; retried = true) {
-    Pool* serving = nullptr;
-    request.destination = {};  // its capture may have ended since the first try
+  const ScopeExit cancel{[&] {
+    if (!block) state_->live.cancel_reservation();
+  }};
+  // Without overflow, an adaptor above us calls the failure callbacks once we have thrown.
+  Shortage shortage{.request = request,
+                    .family = &family(),
+                    .spills = family().maximum_host_bytes != 0,
+                    .is_passing_through = is_torch};
+  const auto attempt = [&] {
+    request.destination = {};  // its capture may have ended since the last try
     if (device.captures.any() && !is_default_stream(request.stream)) {
       const ScopedContext context(device.index);  // or torch's filter could open one on GPU 0
       request.destination = device.captures.graph_of(request.stream);
     }
+    Member& member = pools.members.pool_for(family(), request);
+    shortage.failed = &member;
+    block = member.allocate(request);
+  };
+  try {
     try {
-      if (request.region && request.region->legacy_ipc) [[unlikely]] {
-        request.bytes = round_up(std::min(bytes, unlimited / 2), block_alignment);
-        ptr = pools.plain.allocate(request, pool.family(), pool.options().maximum_bytes);
-      } else {
-        serving = &pools.pool_for(pool, request);
-        block = serving->allocate(request);
-        ptr = block->pointer();
-        request.bytes = block->bytes;
-        live.insert(ptr, block);
-      }
-    } catch (const OutOfMemory& error) {
-      // Also for PyTorch, or a failure callback above us would spill while memory is to be had.
-      if (!retried && !request.overflows &&
-          pools.make_room_for_request(guard, serving, request.region ? bytes : 0))
-        continue;
-      if (!reports) throw rmm::out_of_memory(error.what());  // which cuDF's spilling waits for
-      if (serving && pool.options().overflow_bytes && !request.overflows) {
-        const Spill spill = pools.overflow.spill(guard, bytes);
-        request.overflows = spill == Spill::nothing;
-        if (spill != Spill::failed) continue;
-      }
-      pools.make_room(guard, nullptr);  // for whoever catches the error
-      pool.count_failure();
-      device.post(device.profile.failure(request));
-      throw rmm::out_of_memory(explain_failure(error.what(), device, bytes));
+      attempt();
+    } catch (const OutOfMemory&) {
+      pools.recovery.serve(guard, shortage, attempt);
     }
+  } catch (const OutOfMemory& error) {  // as RMM's type, which cuDF's spilling waits for
+    if (is_torch) throw rmm::out_of_memory(error.what());
+    throw rmm::out_of_memory(report_failure(error.what(), device, request, &family()));
   }
-  if (reports) {
-    device.accounts.other_bytes += request.bytes;
-    const Sample sample = device.profile.add_at(ptr, request);
-    device.post(sample.on({Event::Kind::allocated, ptr, request}));
-    if (request.overflows) pools.overflow.announce(request, pool.options());
-    pools.collect_garbage(request.stream);
-  }
+  void* const ptr = block->pointer();
+  state_->live.insert(ptr, block);
+  if (is_torch) return ptr;
+  request.bytes = block->bytes;
+  const Sample sample = pools.ledger.profile.add_at(ptr, request);
+  pools.budget.post(sample.on({Event::Kind::allocated, ptr, request}));
+  pools.collect_garbage(request.stream);
   return ptr;
 }
 
@@ -93,51 +103,37 @@ void PoolResource::deallocate(cuda::stream_ref stream, void* ptr, std::size_t,
 
 void PoolResource::deallocate_checked(void* ptr, CUstream stream) {
   if (!ptr || in_forked_child()) return;
-  Device& device = state_->device;
   Pools& pools = state_->pools;
-  const auto report = [&](const Request& request) {
-    if (request.client != Client::other) return;
-    device.accounts.other_bytes -= request.bytes;
-    device.profile.remove_at(ptr);
-    device.post({Event::Kind::freed, ptr, request});
-  };
-  Device::Guard guard(device);
-  if (Block* block = state_->live.take(ptr)) [[likely]] {
-    Pool& owner = pools.all().size() == 1 ? pool() : *pools.containing(ptr);
-    report({block->bytes, stream, block->client, {}, owner.region()});
-    return owner.deallocate(block, stream);
+  Device::Guard guard(pools.device);
+  Block* block = state_->live.take(ptr);
+  if (!block) throw_not_live(ptr, "block of this pool on GPU " + std::to_string(device()));
+  Member& member =
+      pools.members.all().size() == 1 ? *family().usual : *pools.members.containing(ptr);
+  if (Member::client_of(*block) == Client::other) {
+    pools.ledger.profile.remove_at(ptr);
+    pools.budget.post(
+        {Event::Kind::freed, ptr, {block->bytes, stream, Client::other, {}, member.kind.region}});
   }
-  const auto plain = pools.plain.live().find(ptr);
-  if (plain == pools.plain.live().end() || plain->second.family != pool().family())
-    throw_not_live(ptr, "block of this pool on GPU " + std::to_string(device.index));
-  report(plain->second.request);
-  pools.plain.deallocate(ptr);
-  pools.plain.collect(guard);
+  member.deallocate(block, stream);
 }
 
-PoolAccount PoolResource::stats() {
+FamilyStats PoolResource::stats() {
   Device::Guard guard(Device::of(device()));
-  state_->pools.collect(guard, false);
-  return state_->pools.stats_of(pool());
+  state_->pools.recovery.collect(guard, false);
+  return state_->pools.stats_of(family());
 }
 
-PoolAccount PoolResource::glance() {
+FamilyStats PoolResource::glance() {
   Device::Guard guard(Device::of(device()));
-  return state_->pools.stats_of(pool());
+  return state_->pools.stats_of(family());
 }
 
-PoolAccount PoolResource::reset_peaks() {
+FamilyStats PoolResource::reset_peaks() {
   Device::Guard guard(Device::of(device()));
-  state_->pools.collect(guard, false);
-  const PoolAccount before = state_->pools.stats_of(pool());
-  pool().family()->reset_peaks();
+  state_->pools.recovery.collect(guard, false);
+  const FamilyStats before = state_->pools.stats_of(family());
+  for (Level* level : {&family().live, &family().held}) level->peak = level->bytes;
   return before;
-}
-
-std::size_t PoolResource::trim() {
-  Device::Guard guard(Device::of(device()));
-  state_->pools.collect(guard, true);
-  return state_->pools.trim(pool());
 }
 
 rmm::device_async_resource_ref PoolResource::ref() noexcept { return *this; }
@@ -147,7 +143,8 @@ DeferredResource::DeferredResource(int device, Build build)
 
 void* DeferredResource::allocate(cuda::stream_ref stream, std::size_t bytes,
                                  std::size_t alignment) {
-  return bytes ? target().allocate(stream, bytes, alignment) : nullptr;
+  if (bytes == 0) return nullptr;
+  return target().allocate(stream, bytes, alignment);
 }
 
 void DeferredResource::deallocate(cuda::stream_ref stream, void* ptr, std::size_t bytes,

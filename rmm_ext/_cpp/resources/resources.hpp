@@ -9,7 +9,7 @@
 #include <rmm/aligned.hpp>
 #include <rmm/resource_ref.hpp>
 
-#include "pool/pools.hpp"
+#include "pools/pools.hpp"
 
 namespace rmm_ext {
 
@@ -40,7 +40,7 @@ struct ResourceBase {
   friend constexpr void get_property(const Derived&, cuda::mr::device_accessible) noexcept {}
 };
 
-// A pool as an RMM resource. Copies share the pool, which lives as long as any of them.
+// A family of pools as an RMM resource. Copies share it, and it lives as long as any of them.
 class PoolResource : public ResourceBase<PoolResource> {
  public:
   PoolResource(int device, const PoolOptions& options);
@@ -54,28 +54,31 @@ class PoolResource : public ResourceBase<PoolResource> {
   // Throws std::invalid_argument unless `ptr` is live or null.
   void deallocate_checked(void* ptr, CUstream stream);
 
-  void configure(const PoolOptions& options) { state_->pools.configure(pool(), options); }
+  void configure(const PoolOptions& options) { state_->pools.configure(family(), options); }
 
-  PoolAccount glance();  // makes no driver call, so any thread may do it during any capture
+  FamilyStats glance();  // makes no driver call, so any thread may do it during any capture
   // These first take back what PyTorch has freed and its recorded streams are done with.
-  PoolAccount stats();
-  PoolAccount reset_peaks();  // returns the account as it was
-  std::size_t trim();
+  FamilyStats stats();
+  FamilyStats reset_peaks();  // returns the stats as they were
+  std::size_t trim() { return state_->pools.trim(&family()); }
 
-  int device() const noexcept { return state_->device.index; }
-  Pool& pool() const noexcept { return state_->pool; }  // for those who hold the device's lock
+  int device() const noexcept { return state_->pools.device.index; }
+  Family& family() const noexcept {
+    return *state_->family;
+  }  // for those who hold the device's lock
   rmm::device_async_resource_ref ref() noexcept;
 
  private:
   struct State {
     State(int index, const PoolOptions& options);
-    ~State() { pools.replace(pool); }  // takes the device's lock
+    ~State();  // takes the device's lock
 
-    Device& device;
     Pools& pools;
     PointerMap<Block> live;
-    Pool& pool;
+    std::shared_ptr<Family> family;
   };
+
+  void* place(Request request);
 
   std::shared_ptr<State> state_;
 };

@@ -18,14 +18,14 @@ class WatchedResource : public ResourceBase<WatchedResource> {
                   std::size_t alignment = rmm::CUDA_ALLOCATION_ALIGNMENT) noexcept;
   bool operator==(const WatchedResource& other) const noexcept { return state_ == other.state_; }
 
-  int device() const noexcept { return state_->device.index; }
+  int device() const noexcept { return state_->ledger.device.index; }
   rmm::device_async_resource_ref ref() noexcept;
 
  private:
   struct State {
     ~State();
 
-    Device& device;
+    Ledger& ledger;
     AnyResource target;
     std::unordered_map<const void*, std::size_t> live;  // under the device's lock
   };

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "device/region.hpp"
-#include "device/stack.hpp"
+#include "profile/sampling/stack.hpp"
 
 namespace rmm_ext::trace {
 

@@ -48,6 +48,23 @@ void release_references(cudaUserObject_t object, unsigned count) {
   references(object).resize(references(object).size() - count);
 }
 
+cudaUserObject_t new_user_object(void* data, cudaHostFn_t destructor, unsigned count) {
+  require(count, "an object starts with at least one reference");
+  auto* held = new UserObject;
+  const auto destroy = [=] {
+    delete held;
+    destructor(data);
+  };
+  held->assign(count, {data, [=](void*) { this_thread().callbacks.push_back(destroy); }});
+  return reinterpret_cast<cudaUserObject_t>(held);
+}
+
+void retain_for(CUgraph graph, cudaUserObject_t object, unsigned count, unsigned flags) {
+  require(!references(object).empty(), "the caller holds no reference to the object");
+  graph_of(graph).user_objects.push_back(references(object).front());
+  if (flags & cudaGraphUserObjectMove) release_references(object, count);
+}
+
 }  // namespace
 
 extern "C" {
@@ -181,32 +198,32 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
   return runtime_call(__func__, [&] { destroy(&graph_of(executable)); });
 }
 
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destructor, unsigned count,
+                            unsigned) {
+  return driver_call(__func__, [&] { *object = new_user_object(data, destructor, count); });
+}
+
 cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* data, cudaHostFn_t destructor,
                                  unsigned count, unsigned) {
-  return runtime_call(__func__, [&] {
-    require(count, "an object starts with at least one reference");
-    auto* held = new UserObject;
-    held->assign(count, std::shared_ptr<void>{data, [=](void*) {
-                                                this_thread().callbacks.push_back([=] {
-                                                  delete held;
-                                                  destructor(data);
-                                                });
-                                              }});
-    *object = reinterpret_cast<cudaUserObject_t>(held);
-  });
+  return runtime_call(__func__, [&] { *object = new_user_object(data, destructor, count); });
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned count) {
+  return driver_call(__func__, [&] { release_references(object, count); });
 }
 
 cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) {
   return runtime_call(__func__, [&] { release_references(object, count); });
 }
 
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count,
+                                 unsigned flags) {
+  return driver_call(__func__, [&] { retain_for(graph, object, count, flags); });
+}
+
 cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count,
                                       unsigned flags) {
-  return runtime_call(__func__, [&] {
-    require(!references(object).empty(), "the caller holds no reference to the object");
-    graph_of(graph).user_objects.push_back(references(object).front());
-    if (flags & cudaGraphUserObjectMove) release_references(object, count);
-  });
+  return runtime_call(__func__, [&] { retain_for(graph, object, count, flags); });
 }
 
 }  // extern "C"

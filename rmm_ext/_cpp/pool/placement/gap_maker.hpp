@@ -1,0 +1,46 @@
+#pragma once
+
+#include "pool/placement/stitches.hpp"
+
+namespace rmm_ext {
+
+// Makes a gap for a large request that fits none: out of the lane's idle pages, which it stitches
+// or moves, and new ones. Each method returns null if the pool cannot grow by what is lacking.
+class GapMaker {
+ public:
+  enum class Pressure {
+    none,         // the policy chooses
+    cannot_grow,  // any idle page will do
+    last_resort,  // and no stitch, whose tail would go to waste
+  };
+
+  GapMaker(AddressSpace& space, PageTable& pages, Mapper& mapper, Stitches& stitches,
+           const PoolCounters& counters)
+      : space_(space), pages_(pages), mapper_(mapper), stitches_(stitches), counters_(counters) {}
+
+  Block* make(Lane& lane, std::size_t bytes, const policy::Load& load, std::uint64_t signature,
+              Pressure pressure);
+  Block* grow(Lane& lane, std::size_t bytes, policy::Repetition repetition, Pressure pressure);
+  // As many of the idle pages as the target is missing, and new ones for the rest.
+  Block* fill(Lane& lane, const Target& target, std::span<const IdlePage> idle,
+              policy::Repetition repetition);
+
+  void note_trim() noexcept { ++trims_; }
+
+ private:
+  Block* stitch(Lane& lane, std::size_t bytes, Target target, std::vector<IdlePage> idle,
+                std::uint64_t signature, policy::Repetition repetition);
+  Block* move(Lane& lane, std::size_t bytes, std::vector<IdlePage> idle,
+              policy::Repetition repetition);
+  std::size_t page_bytes(std::size_t growth, policy::Repetition repetition);
+
+  AddressSpace& space_;
+  PageTable& pages_;
+  Mapper& mapper_;
+  Stitches& stitches_;
+  const PoolCounters& counters_;
+  std::size_t novel_stitches_ = 0, last_grown_for_ = 0;
+  unsigned separate_in_a_row_ = 0, trims_ = 0;
+};
+
+}  // namespace rmm_ext

@@ -1,0 +1,77 @@
+#include "profile/explanation.hpp"
+
+#include "pools/members/members.hpp"
+
+namespace rmm_ext {
+namespace {
+
+Resident resident_in(const Members& members) {
+  const Budget& budget = members.budget;
+  Resident resident{
+      budget.torch.active_bytes.current(), budget.other_bytes + budget.watched_bytes, {}};
+  for (const auto& member : members.all())
+    if (member->is_paused()) resident.paused.insert(member->kind.region);
+  // A swap can leave a paused pool beside one that runs, and samples do not tell the two apart.
+  for (const auto& member : members.all())
+    if (!member->is_paused() && member->held_bytes()) resident.paused.erase(member->kind.region);
+  return resident;
+}
+
+void add_pool(Explanation& found, Member& member) {
+  const std::string name = member.kind.region ? member.kind.region->name : "";
+  if (member.kind.region && member.held_bytes()) found.region_bytes[name] += member.held_bytes();
+  if (member.is_paused()) {
+    if (member.pausing.needs_pages()) found.paused_bytes[name] += member.pausing.needed_bytes();
+    return;
+  }
+  const Pool::Unused unused = member.pool.unused();
+  found.graph_bytes += unused.for_graphs;
+  found.idle_bytes += unused.in_idle_pages;
+}
+
+}  // namespace
+
+Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes) {
+  const Members& members = Members::of(device.index);
+  const Budget& budget = members.budget;
+  const Profile& profile = Profile::of(device.index);
+  const Resident resident = resident_in(members);
+  Explanation found{device.index, find_lines(profile, resident, top)};
+  found.samples = profile.sampler.interval() != unlimited;
+  found.is_capturing = device.captures.any();
+  found.has_pool = members.newest();
+  found.cap = budget.cap(members.newest());
+  found.graph_bytes = excess(budget.torch_bytes, resident.torch_bytes);
+  found.held_bytes = budget.held.current() + budget.watched_bytes;
+  found.overflow_bytes = budget.host_bytes;
+
+  for (const auto& member : members.all()) add_pool(found, *member);
+  const std::size_t live = resident.torch_bytes + resident.other_bytes;
+  found.stranded_bytes =
+      excess(found.held_bytes + found.overflow_bytes, live + found.graph_bytes + found.idle_bytes);
+
+  found.total_bytes = budget.capacity;
+  found.knows_free_bytes = asks_free_bytes;
+  if (asks_free_bytes) {
+    found.free_bytes = free_memory(device.index);
+    found.outside_bytes = excess(found.total_bytes, found.free_bytes + found.held_bytes);
+  }
+  return found;
+}
+
+std::string explain_failure(const char* reason, Device& device, std::size_t request_bytes) try {
+  constexpr std::size_t lines_in_an_error = 5;
+  const Explanation explanation = explain_locked(device, lines_in_an_error, true);
+  return reason + ("\n" + to_text(explanation)) + "\n" + cure_for(request_bytes, explanation);
+} catch (const CudaError&) {  // the lack of memory is still what the caller must hear of
+  return reason;
+}
+
+std::string report_failure(const char* reason, Device& device, const Request& request,
+                           Family* family) {
+  if (family) ++family->failed_requests;
+  Members::of(device.index).budget.post(Profile::of(device.index).failure(request));
+  return explain_failure(reason, device, request.bytes);
+}
+
+}  // namespace rmm_ext
