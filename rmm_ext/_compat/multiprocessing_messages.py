@@ -21,10 +21,10 @@ from multiprocessing import connection, queues, reduction
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
-from rmm_ext._compat import torch_sending
 from rmm_ext._compat.patching import wrap
+from rmm_ext._compat.pytorch import sending
 
-_MARK = re.compile(re.escape(torch_sending.MARK))  # which searches a buffer without copying it
+_MARK = re.compile(re.escape(sending.MARK))  # which searches a buffer without copying it
 _POOL = "multiprocessing.pool"
 _CARRIERS = (__name__, connection.__name__, queues.__name__)
 
@@ -69,7 +69,7 @@ class _Messages(reduction.ForkingPickler):
 
 
 def _receive(data: bytes) -> Any:
-    torch_sending.install()
+    sending.install()
     return _Messages.loads(data)
 
 
@@ -103,7 +103,7 @@ def _dump_process(original: Callable[..., None], obj: Any, file: Any, protocol: 
         return original(obj, file, protocol)
     start = file.tell()
     original(_with_initializer_apart(obj, original), file, protocol)
-    if file.getvalue().find(torch_sending.MARK, start) >= 0:
+    if file.getvalue().find(sending.MARK, start) >= 0:
         data = file.getvalue()[start:]
         file.seek(start)
         file.truncate()
@@ -117,7 +117,7 @@ def _with_initializer_apart(process: Any, dump: Callable[..., None]) -> Any:
     dump(process._args[2:], file := io.BytesIO())
     channels, rest = process._args[:2], file.getvalue()
     process = copy(process)
-    if torch_sending.MARK in rest:
+    if sending.MARK in rest:
         process._args = _Call(_worker_arguments, *channels, rest)
     else:
         process._args = _Call(operator.add, channels, _Call(pickle.loads, rest))

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.options import check_flag
 from rmm_ext._base.sizes import format_bytes
-from rmm_ext._compat import torch_backward, torch_caches, torch_nccl
+from rmm_ext._compat.pytorch import backward, caches, nccl
 from rmm_ext._native import _regions
 from rmm_ext._native._resource import DeferredResource, VirtualPoolMemoryResource
 from rmm_ext._placement.devices import DeviceLike, parse_device
@@ -51,7 +51,7 @@ def region(name: str, *, legacy_ipc: bool = False) -> _Region:
     innermost region wins, and a name can be entered again. With `legacy_ipc` the memory comes from
     cudaMalloc, and cannot be paused.
     """
-    torch_backward.want()
+    backward.want()
     return _Region(_checked(name), check_flag("legacy_ipc", legacy_ipc))
 
 
@@ -72,8 +72,8 @@ def pause(name: str | None = None, *, keep: bool = True, device: "DeviceLike | N
             RuntimeWarning,
             stacklevel=2,
         )
-    released, left = _regions.pause(index, region_name, keep, torch_nccl.registers_graphs())
-    torch_caches.after_pause(index, of_region=name is not None, keep=keep)
+    released, left = _regions.pause(index, region_name, keep, nccl.registers_graphs())
+    caches.after_pause(index, of_region=name is not None, keep=keep)
     if left:
         warnings.warn(
             f"{format_bytes(left)} of live memory on GPU {index} was not paused, because it comes "

@@ -10,7 +10,7 @@ from rmm_ext._adaptor import choice as _choice
 from rmm_ext._base.environment import read_switch as _read_switch
 from rmm_ext._base.environment import warn_of_memory_saver as _warn_of_memory_saver
 from rmm_ext._compat import multiprocessing_messages as _messages
-from rmm_ext._compat import torch_sending as _sending
+from rmm_ext._compat.pytorch import sending as _sending
 
 __all__ = ["rmm_torch_allocator"]
 
@@ -50,13 +50,8 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
     def _load(self) -> "_torch._C._cuda_CUDAAllocator":
         from rmm_ext._adaptor import builder, fallback
         from rmm_ext._base.errors import AdaptorError
-        from rmm_ext._compat import (
-            engine_all_reduce,
-            torch_backward,
-            torch_out_of_memory,
-            torch_settings,
-            torch_statistics,
-        )
+        from rmm_ext._compat import engine_all_reduce
+        from rmm_ext._compat.pytorch import backward, out_of_memory, settings, statistics
 
         required = _read_switch("RMM_EXT_REQUIRE_ADAPTOR")
         builder.require_cuda_build()
@@ -74,13 +69,13 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
                 RuntimeWarning,
                 stacklevel=3,
             )
-            plain = fallback.plain_allocator(torch_out_of_memory.allocate_hook())
+            plain = fallback.plain_allocator(out_of_memory.allocate_hook())
             made = _choice.Choice(plain, is_adaptor=False)
-            torch_statistics.install()
+            statistics.install()
         _choice.made = made
-        torch_settings.install()
+        settings.install()
         engine_all_reduce.install()
-        torch_backward.install_if_wanted()
+        backward.install_if_wanted()
         from rmm_ext._compat import rmm_callbacks  # the core has explained a missing RMM by now
 
         rmm_callbacks.install()

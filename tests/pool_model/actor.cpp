@@ -63,7 +63,11 @@ void Actor::continue_step() {
   } else if (const auto use = std::exchange(slots_[slot], nullptr)) {
     free_block(use);
   } else if (one_in(4)) {
-    one_in(4) ? void(usual_stream_ = some_stream()) : make_progress();
+    if (one_in(4)) {
+      usual_stream_ = some_stream();
+    } else {
+      make_progress();
+    }
   }
 }
 
@@ -149,7 +153,8 @@ std::shared_ptr<Use> Actor::allocate(std::size_t bytes, CUstream stream, bool in
     Locked locked;
     if (region.paused || region.changing) return nullptr;
     ++region.requests;
-    held_before = gpu->memory.held_bytes(), host_before = gpu->memory.host_bytes();
+    held_before = gpu->memory.held_bytes();
+    host_before = gpu->memory.host_bytes();
   }
   const auto scope = rmm_ext::RegionScope::enter(core_region(region_));
   // A MemPool knows a stream by its handle, as in PyTorch.
@@ -254,7 +259,10 @@ void Actor::free_block(const std::shared_ptr<Use>& which) {
     std::swap(*chosen, blocks.back());
     const LiveBlock block = std::move(blocks.back());
     blocks.pop_back();
-    ptr = block.ptr, bytes = block.bytes, from_torch = block.from_torch, stream = block.stream;
+    ptr = block.ptr;
+    bytes = block.bytes;
+    from_torch = block.from_torch;
+    stream = block.stream;
 
     resource = block.resource;
 
@@ -361,7 +369,10 @@ void Actor::replace_stream() {
 }
 
 void Actor::trim() {
-  if (one_in(3)) return void(attempt(rmm_ext_empty_cache));
+  if (one_in(3)) {
+    attempt(rmm_ext_empty_cache);
+    return;
+  }
   const auto held = [] { return Locked(), gpu->memory.held_bytes() + gpu->memory.host_bytes(); };
   const std::size_t held_before = held();
   std::size_t released = 0;

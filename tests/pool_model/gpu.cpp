@@ -92,10 +92,12 @@ rmm_ext::Driver faultless() {
     return answer(context, pushed_contexts ? context_of(gpu->index) : nullptr);
   };
   table.context_device.address = [](CUdevice* device) {
-    return need_context(), answer(device, gpu->index);
+    need_context();
+    return answer(device, gpu->index);
   };
   table.context_push.address = [](CUcontext context) {
-    return pushed_devices[pushed_contexts++] = device_of(context), ok;
+    pushed_devices[pushed_contexts++] = device_of(context);
+    return ok;
   };
   table.context_pop.address = [](CUcontext*) { return need_context(), --pushed_contexts, ok; };
   table.exchange_capture_mode.address = [](CUstreamCaptureMode* mode) {
@@ -105,13 +107,15 @@ rmm_ext::Driver faultless() {
   table.context_synchronize.address = [] {
     forbidden_in_capture();
     ++gpu->device_waits;
-    return wait_on_host(gpu->timeline.after_everything()), ok;
+    wait_on_host(gpu->timeline.after_everything());
+    return ok;
   };
   table.context_record_event.address = [](CUcontext context, CUevent event) {
     forbidden_in_capture();
     gpu->captured_events.erase(event);
     require(device_of(context) == gpu->index, "a fence was recorded in another GPU's context");
-    return clock_of(event) = gpu->timeline.after_everything(), ok;
+    clock_of(event) = gpu->timeline.after_everything();
+    return ok;
   };
 
   table.granularity.address = [](size_t* bytes, const CUmemAllocationProp*,
@@ -122,7 +126,8 @@ rmm_ext::Driver faultless() {
     return answer(out, gpu->memory.reserve(bytes));
   };
   table.address_free.address = [](CUdeviceptr address, size_t bytes) {
-    return gpu->memory.free_addresses(address, bytes), ok;
+    gpu->memory.free_addresses(address, bytes);
+    return ok;
   };
   table.create.address = [](Handle* handle, size_t bytes, const CUmemAllocationProp* where, Flags) {
     unsafe_in_capture();
@@ -140,19 +145,28 @@ rmm_ext::Driver faultless() {
     unsafe_in_capture();
     observed.changed_mappings = true;
     observed.mapped.insert(address);
-    return gpu->memory.map(address, bytes, handle), ok;
+    gpu->memory.map(address, bytes, handle);
+    return ok;
   };
   table.unmap.address = [](CUdeviceptr address, size_t bytes) {
-    observed.mapped.contains(address) ? unsafe_in_capture() : forbidden_in_capture();
+    if (observed.mapped.contains(address)) {
+      unsafe_in_capture();
+    } else {
+      forbidden_in_capture();
+    }
     observed.changed_mappings = true;
-    return gpu->memory.unmap(address, bytes), ok;
+    gpu->memory.unmap(address, bytes);
+    return ok;
   };
   table.set_access.address = [](CUdeviceptr address, size_t bytes, const CUmemAccessDesc* to,
                                 size_t) {
     unsafe_in_capture();
-    if (to->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA)
-      return gpu->memory.let_cpu_in(address), ok;
-    return gpu->memory.allow(address, bytes), ok;
+    if (to->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA) {
+      gpu->memory.let_cpu_in(address);
+    } else {
+      gpu->memory.allow(address, bytes);
+    }
+    return ok;
   };
 
   table.allocate.address = [](CUdeviceptr* address, size_t bytes) {
@@ -163,22 +177,30 @@ rmm_ext::Driver faultless() {
   table.free.address = [](CUdeviceptr address) {
     forbidden_in_capture();
     gpu->timeline.finish(gpu->timeline.after_everything());
-    return gpu->memory.free(address), ok;
+    gpu->memory.free(address);
+    return ok;
   };
   table.host_allocate.address = [](void** memory, size_t bytes, unsigned) {
-    return unsafe_in_capture(), answer(memory, gpu->host.pin(bytes));
+    unsafe_in_capture();
+    return answer(memory, gpu->host.pin(bytes));
   };
   table.host_free.address = [](void* memory) {
-    return forbidden_in_capture(), gpu->host.unpin(memory), ok;  // it waits for the device
+    forbidden_in_capture();
+    gpu->host.unpin(memory);  // it waits for the device
+    return ok;
   };
   table.copy_to_host.address = [](void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
     require(uncaptured_stream(stream) == Timeline::legacy, "the model copies on one stream only");
-    return forbidden_in_capture(), gpu->host.save(to, from, bytes), ok;
+    forbidden_in_capture();
+    gpu->host.save(to, from, bytes);
+    return ok;
   };
   table.copy_to_device.address = [](CUdeviceptr to, const void* from, size_t bytes,
                                     CUstream stream) {
     require(uncaptured_stream(stream) == Timeline::legacy, "the model copies on one stream only");
-    return forbidden_in_capture(), gpu->host.restore(to, from, bytes), ok;
+    forbidden_in_capture();
+    gpu->host.restore(to, from, bytes);
+    return ok;
   };
 
   table.stream_id.address = [](CUstream stream, unsigned long long* id) {
@@ -188,7 +210,8 @@ rmm_ext::Driver faultless() {
     return answer(flags, !gpu->timeline.is_blocking(uncaptured_stream(stream)));
   };
   table.stream_context.address = [](CUstream stream, CUcontext* context) {
-    return uncaptured_stream(stream), answer(context, context_of(gpu->index));
+    uncaptured_stream(stream);
+    return answer(context, context_of(gpu->index));
   };
   table.stream_capturing.address = [](CUstream stream, CUstreamCaptureStatus* status) {
     return answer(status, gpu->capturing.contains(live_stream(stream)));
@@ -196,16 +219,20 @@ rmm_ext::Driver faultless() {
   table.stream_wait_event.address = [](CUstream stream, CUevent event, unsigned) {
     ++gpu->stream_waits;
     observed.stream_waited = true;
-    return gpu->timeline.wait(uncaptured_stream(stream), clock_of(event)), ok;
+    gpu->timeline.wait(uncaptured_stream(stream), clock_of(event));
+    return ok;
   };
   table.stream_synchronize.address = [](CUstream stream) {
-    return unsafe_in_capture(), wait_on_host(gpu->timeline.after(uncaptured_stream(stream))), ok;
+    unsafe_in_capture();
+    wait_on_host(gpu->timeline.after(uncaptured_stream(stream)));
+    return ok;
   };
 
   table.event_create.address = [](CUevent* event, unsigned) {
     need_context();
     static std::uintptr_t last = 0;
-    return gpu->events[*event = CUevent(++last)], ok;
+    gpu->events[*event = CUevent(++last)];
+    return ok;
   };
   table.event_record.address = [](CUevent event, CUstream stream) {
     const StreamId after = live_stream(stream);
@@ -220,7 +247,9 @@ rmm_ext::Driver faultless() {
     return gpu->timeline.finished(clock_of(event)) ? ok : CUDA_ERROR_NOT_READY;
   };
   table.event_synchronize.address = [](CUevent event) {
-    return unsafe_in_capture(), wait_on_host(clock_of(event)), ok;
+    unsafe_in_capture();
+    wait_on_host(clock_of(event));
+    return ok;
   };
   return table;
 }

@@ -72,7 +72,11 @@ int main(int count, char** words) {
       nullptr, sizeof(model::Tally), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   for (; seeds--; ++plan.seed) {
     const pid_t child = fork();
-    if (child == 0) return alarm(120), model::run(plan), 0;  // a deadlock fails too
+    if (child == 0) {
+      alarm(120);  // a deadlock fails too
+      model::run(plan);
+      return 0;
+    }
     int status = -1;
     waitpid(child, &status, 0);
     if (WIFSIGNALED(status)) psignal(WTERMSIG(status), "the program was killed");

@@ -8,7 +8,8 @@ bool mutate(rmm_ext::Driver& table, const std::string& mutation) {
   sound = table;
   if (mutation == "no-stream-wait") {
     table.stream_wait_event.address = [](CUstream, CUevent, unsigned) {
-      return ++gpu->stream_waits, CUDA_SUCCESS;
+      ++gpu->stream_waits;
+      return CUDA_SUCCESS;
     };
   } else if (mutation == "unmap-at-move") {
     // The old address goes as soon as the new one is there. The pool's own unmap comes too late.
@@ -29,7 +30,8 @@ bool mutate(rmm_ext::Driver& table, const std::string& mutation) {
       };
   } else if (mutation == "handles-as-stream-ids") {
     table.stream_id.address = [](CUstream stream, unsigned long long* id) {
-      return *id = reinterpret_cast<std::uintptr_t>(stream), CUDA_SUCCESS;
+      *id = reinterpret_cast<std::uintptr_t>(stream);
+      return CUDA_SUCCESS;
     };
   } else if (mutation == "no-release") {
     table.release.address = [](Memory::Handle) { return CUDA_SUCCESS; };

@@ -31,7 +31,8 @@ std::set<const Region*> paused_in_core(const World& world) {
 // Whether the call was refused in words that name the cause.
 bool is_refused(std::string_view cause, auto call) {
   try {
-    return call(), false;
+    call();
+    return false;
   } catch (const rmm_ext::CudaError&) {
     throw;
   } catch (const std::runtime_error& error) {
@@ -97,7 +98,8 @@ void Actor::pause(std::optional<std::size_t> index, bool keep) {
   {
     Locked locked;
     narrate("pause region %zd, keep=%d\n", index.value_or(-1), keep);
-    pages_before = all_pages(), copies_before = gpu->host.pinned_bytes();
+    pages_before = all_pages();
+    copies_before = gpu->host.pinned_bytes();
     homeless_before = homeless_bytes(regions);
     if (world_.alone && !world_.blocks.empty() && one_in(8)) {
       const LiveBlock& block = world_.blocks[below(world_.blocks.size())];

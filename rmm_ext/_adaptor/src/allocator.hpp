@@ -8,9 +8,9 @@
 
 #include <c10/util/env.h>
 
-#include "lazy_caches.hpp"
 #include "mem_pool_backend.hpp"
 #include "private_pools.hpp"
+#include "regions/lazy_caches.hpp"
 #include "sharing.hpp"
 #include "snapshot.hpp"
 #include "statistics.hpp"
@@ -56,7 +56,8 @@ class Allocator final : public AnyReleaseAllocator {
   }
   void raw_delete(void* ptr) override {
     try {
-      is_global() ? free_block(ptr) : mem_pool_backend::free(ptr);
+      if (is_global()) return free_block(ptr);
+      mem_pool_backend::free(ptr);
     } catch (const std::invalid_argument& error) {
       TORCH_CHECK(false, "invalid device pointer: ", ptr, ". ", error.what());
     }

@@ -43,9 +43,17 @@ class History {
       max_entries_ = std::max<size_t>(max_entries, 1);
       if (gather) gather_ = gather;
       level_ = enabled ? when : Level::NEVER;
-      enabled ? detours |= kHistory : detours &= ~kHistory;
-      if (!enabled) block_contexts_.clear(), segment_contexts_.clear();
-      if (!enabled || clear) traces_.clear(), annotations_.clear();
+      if (enabled) {
+        detours |= kHistory;
+      } else {
+        detours &= ~kHistory;
+        block_contexts_.clear();
+        segment_contexts_.clear();
+      }
+      if (!enabled || clear) {
+        traces_.clear();
+        annotations_.clear();
+      }
     }
     follow_core();
   }

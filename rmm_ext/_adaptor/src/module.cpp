@@ -3,9 +3,9 @@
 #include <pybind11/pybind11.h>
 
 #include "allocator.hpp"
-#include "autograd.hpp"
-#include "paused_tensors.hpp"
-#include "regions.hpp"
+#include "regions/autograd.hpp"
+#include "regions/paused_tensors.hpp"
+#include "regions/regions.hpp"
 #include "streams.hpp"
 
 namespace rmm_ext::adaptor {

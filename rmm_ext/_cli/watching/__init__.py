@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 from rmm_ext._cli import settings
-from rmm_ext._compat import torch_watching
+from rmm_ext._compat.pytorch import watching
 from rmm_ext._trace.format import Gpu, Process
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ class Watcher:
             with contextlib.suppress(OSError):  # the recorder reports it
                 os.makedirs(self._folder, exist_ok=True)
         if self._is_on:
-            torch_watching.after_selecting_device(self._note_selection)
+            watching.after_selecting_device(self._note_selection)
             # A process group may start after CUDA and end before the program, as Lightning's does.
-            torch_watching.after_changing_default_group(self._describe)
+            watching.after_changing_default_group(self._describe)
             os.register_at_fork(after_in_child=self._restart_in_child)
             _at_exit(self._finish)
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from rmm_ext._base.stats_record import Stats
-from rmm_ext._compat import torch_watching
+from rmm_ext._compat.pytorch import watching
 from rmm_ext._trace.format import OUR_POOL, TORCH_ALLOCATOR, Process
 from rmm_ext._trace.format.recording import Destination
 from rmm_ext._trace.format.sampled import PERIOD_MS, SampledTrace
@@ -37,7 +37,7 @@ class TorchAllocator:
         self._allocations: Counter[int] = Counter()
         self._latest: dict[int, dict[str, int]] = {}
         self._finished = threading.Event()
-        torch_watching.around_resetting_statistics(self._sample_and_reset)  # as Trainer does
+        watching.around_resetting_statistics(self._sample_and_reset)  # as Trainer does
         if self._trace:
             with contextlib.suppress(RuntimeError):  # a plug-in allocator has no observers
                 _C._cuda_attach_out_of_memory_observer(self._note_failure)

@@ -56,7 +56,10 @@ class Recorder {
  public:
   void describe(const std::string& path, const std::string& description, std::size_t keep_bytes) {
     std::lock_guard lock(mutex_);
-    if (state_ == State::waiting) path_ = path, keep_bytes_ = keep_bytes;
+    if (state_ == State::waiting) {
+      path_ = path;
+      keep_bytes_ = keep_bytes;
+    }
     description_ = description;
   }
 

@@ -34,7 +34,10 @@ std::string node_of_method(std::string_view method) {
 std::atomic<NodeFinder> node_finder{nullptr};
 
 std::shared_ptr<const Stack> StackReader::read(const Whereabouts& here) {
-  if (known_.size() > most_known_frames) known_.clear(), frames_.clear();
+  if (known_.size() > most_known_frames) {
+    known_.clear();
+    frames_.clear();
+  }
   auto stack = std::make_shared<Stack>();
   if (here.node_type) stack->node = node_of_type(here.node_type);
   const python_frames::Walk walk;

@@ -45,7 +45,13 @@ CUresult attempt(int function, Body& body) {
     OutsideTimeIfGloo outside{guard.owns_lock()};
     require(!this_thread().in_callback, CUDA_ERROR_NOT_PERMITTED,
             "CUDA is called from a host function or a user object's destructor");
-    if (traits & with_context) runtime ? runtime_context() : current_context();
+    if (traits & with_context) {
+      if (runtime) {
+        runtime_context();
+      } else {
+        current_context();
+      }
+    }
     if constexpr (std::is_void_v<decltype(body())>) {
       body();
       return CUDA_SUCCESS;

@@ -5,7 +5,7 @@
 
 #include <ATen/ThreadLocalPythonObjects.h>
 
-#include "core.hpp"
+#include "../core.hpp"
 
 namespace rmm_ext::adaptor {
 

@@ -3,7 +3,7 @@
 // so views, `data_ptr()` and all else that reads no element go on working.
 #pragma once
 
-#include "core.hpp"
+#include "../core.hpp"
 #include "op_observer.hpp"
 
 namespace rmm_ext::adaptor {

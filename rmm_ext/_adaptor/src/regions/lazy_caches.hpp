@@ -18,7 +18,7 @@
 
 #include <span>
 
-#include "allocation.hpp"
+#include "../allocation.hpp"
 #include "op_observer.hpp"
 
 // Its header includes every operator's, which would take longer to compile than all the rest.

@@ -6,7 +6,7 @@
 
 #include <typeinfo>
 
-#include "core.hpp"
+#include "../core.hpp"
 
 namespace rmm_ext::adaptor {
 
