@@ -16,5 +16,7 @@ def test_it_pays_for_one_handle_and_the_copies_of_each_segment(keep, calls):
     cost, copy_seconds = handle_each.cycle([GIB, 2 * GIB], keep=keep)
     assert cost.calls == 2 * calls
     assert copy_seconds == pytest.approx(keep * 6 * GIB / 50e9, rel=0.01)
-    assert cost.seconds - copy_seconds == pytest.approx(2 * 285e-6, rel=0.05)
+    assert cost.seconds - copy_seconds == pytest.approx(
+        keep * 3 * 0.62 + 1375e-6, rel=0.01
+    )  # pinning
     assert simcuda.used(0) == simcuda.host_used() == 0

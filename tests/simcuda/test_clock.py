@@ -6,9 +6,9 @@ from cuda.bindings import driver, runtime
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import simcuda
-from simcuda.price_list import SI
+from simcuda.price_list import describe
 from support import ROOT
-from support.driver import PAGE, grant, ok, properties
+from support.driver import PAGE, create, grant, ok, properties, select
 from support.forking import in_fork
 
 pytestmark = pytest.mark.simulated(devices=2, clock="overlapping")
@@ -126,12 +126,12 @@ def test_driver_calls_behind_a_kernel_of_one_second(stall):
 
     start = int(takes(2 * US, driver.cuMemAddressReserve, 2 * PAGE, 0, 0, 0))
     for address in (start, start + PAGE):
-        handle = takes(193 * US, driver.cuMemCreate, PAGE, properties(), 0)
-        takes(2 * US, driver.cuMemMap, address, PAGE, 0, handle, 0)
-        takes(23 * US, driver.cuMemRelease, handle)
-    takes(stall + 2 * 37 * US, grant, start, 2 * PAGE, 0)
-    takes(stall + 2 * 30 * US, driver.cuMemUnmap, start, 2 * PAGE)
-    for size, allocating, freeing in [(PAGE, 223, 75), (1 << 30, 388, 481)]:
+        handle = takes(10 * US, driver.cuMemCreate, PAGE, properties(), 0)
+        takes(0.5 * US, driver.cuMemMap, address, PAGE, 0, handle, 0)
+        takes(36 * US, driver.cuMemRelease, handle)
+    takes(stall + 2 * 77 * US, grant, start, 2 * PAGE, 0)
+    takes(stall + 2 * 36.5 * US, driver.cuMemUnmap, start, 2 * PAGE)
+    for size, allocating, freeing in [(PAGE, 18, 47), (1 << 30, 18, 353)]:
         takes(1 + freeing * US, runtime.cudaFree, takes(allocating * US, runtime.cudaMalloc, size))
 
 
@@ -143,7 +143,7 @@ def test_gloo_copies_to_the_host_and_back_without_delaying_it():
     start = simcuda.clock(0)
     for work in [torch.distributed.all_reduce(bucket, async_op=True) for bucket in buckets]:
         work.wait()
-    assert simcuda.clock() < 0.01
+    assert simcuda.clock() < 0.02  # it pins 32 MiB
     assert simcuda.clock(0) - start == exactly(8 * 2 * 4 * MIB / 50e9)
 
 
@@ -169,8 +169,23 @@ def test_without_the_setting_there_is_no_time():
         simcuda.clock()
 
 
+@pytest.mark.parametrize("factor", [1, 8, 0.25])
+def test_a_handle_costs_by_its_size_and_the_price_factor(factor, monkeypatch):
+    monkeypatch.setenv("SIMCUDA_PRICE_FACTOR", str(factor))
+    select(0)
+    for mib, microseconds in [(2, 36), (160, 70), (448, 133)]:
+        handle, before = create(mib << 20), simcuda.memory_seconds()
+        spent = host_seconds(lambda handle=handle: ok(driver.cuMemRelease(handle)))
+        assert spent == exactly(factor * microseconds * US)
+        assert simcuda.memory_seconds() - before == exactly(spent)
+
+
+def test_pinning_costs_by_the_byte():
+    select(0)
+    assert host_seconds(lambda: ok(driver.cuMemHostAlloc(1 << 29, 0))) == exactly(0.17)
+
+
 def test_the_manual_has_the_prices():
     page = (ROOT / "docs" / "simulator.md").read_text()
-    assert simcuda.prices().keys() == SI.keys()
-    for name, (value, unit, subject, source) in simcuda.prices().items():
-        assert f"| `{name}` | {subject} | {value} {unit} | {source} |" in page
+    for name, price in simcuda.prices().items():
+        assert f"| `{name}` | {price.subject} | {describe(price)} | {price.source} |" in page

@@ -301,3 +301,15 @@ def test_write_only_access_does_not_exist():
     arguments = ctypes.c_void_p(mapped()), ctypes.c_size_t(PAGE), rights, ctypes.c_size_t(1)
     with simcuda.expect_violation("unknown access flags"):
         assert ctypes.CDLL("libcuda.so.1").cuMemSetAccess(*arguments) == 1
+
+
+@pytest.mark.simulated(mappings=70_000)
+def test_mappings_end_at_the_drivers_limit_and_not_at_that_of_linux():
+    handle, start = create(), reserve(70_001 * PAGE)
+    for index in range(70_000):
+        ok(driver.cuMemMap(start + index * PAGE, PAGE, 0, handle, 0))
+    last = start + 69_999 * PAGE
+    assert status(driver.cuMemMap(last + PAGE, PAGE, 0, handle, 0)) == "OUT_OF_MEMORY"
+    grant(start, 70_000 * PAGE, 0)
+    write(last, b"same page")
+    assert read(start, 9) == b"same page"

@@ -114,9 +114,8 @@ def sizes():
         for _ in range(3):  # a GiB takes about a second
             life_of_pinned_memory(timer, mib << 20)
         medians[mib], longest[mib] = timer.summary(statistics.median), timer.summary(max)
-    prices = {name: price for name, price in medians[2].items() if name in simcuda.prices()}
-    for name in ("malloc", "free"):
-        prices |= {f"{name}_2mib": medians[2][name], f"{name}_1gib": medians[1024][name]}
+    by_call = {name for name, price in simcuda.prices().items() if price.unit == "us"}
+    prices = {name: price for name, price in medians[2].items() if name in by_call}
     return {"median_us_by_mib": medians, "longest_us_by_mib": longest, "prices": prices}
 
 
@@ -217,7 +216,8 @@ def report(results):
     print(f"\n{'Price':28}{'modelled':>10}{'measured':>14}")
     for name, price in simcuda.prices().items():
         measured = f"{results['prices'][name]:.2f}" if name in results["prices"] else "not measured"
-        print(f"  {name:26}{price.value:10g}{measured:>14}  {price.unit}")
+        value = price.value[2] if isinstance(price.value, dict) else price.value  # at 2 MiB
+        print(f"  {name:26}{value:10g}{measured:>14}  {price.unit}")
     for name in sorted(results["prices"].keys() - simcuda.prices().keys()):
         print(f"  {name:26}{'none':>10}{results['prices'][name]:14.2f}  us")
     if results["simulated"]:

@@ -25,6 +25,7 @@ long simcuda_physical(const void* pointer);
 long simcuda_calls(const char* function);
 long simcuda_driver_calls(void);
 long simcuda_memory_calls(void);
+double simcuda_memory_seconds(void);
 long simcuda_host_waits(void);
 long simcuda_live_events(void);
 long simcuda_live_streams(void);

@@ -107,6 +107,11 @@ def driver_calls():
     return _call("driver_calls", c_long)
 
 
+def memory_seconds():
+    """The modelled price of the calls that got, mapped and released GPU memory. Needs no clock."""
+    return _call("memory_seconds", ctypes.c_double)
+
+
 def memory_calls():
     """Calls that allocate, free, create, release or map, and each mapping unmapped."""
     return _call("memory_calls", c_long)

@@ -20,6 +20,8 @@ SETTINGS = (
     "refusing_nodes",
     "host_pages",
     "host_mib",
+    "mappings",
+    "price_factor",
     "context_events",
     "driver_version",
     "wsl",

@@ -143,6 +143,10 @@ long simcuda_driver_calls() {
   return count_calls([](auto&) { return true; });
 }
 
+double simcuda_memory_seconds() {
+  return locked([] { return machine->memory_seconds; });
+}
+
 long simcuda_memory_calls() {
   return locked([] { return machine->memory_calls; });
 }

@@ -98,6 +98,7 @@ inline void use(const Access& access, const Stream& stream) {
     Mapping& mapping = found->second;
     require(may_access(mapping, *access.by, access.writes, access.by_kernel),
             "the device has no access rights to the memory");
+    if (mapping.deferred) map_in_linux(found->first, mapping, PROT_READ | PROT_WRITE);
     Physical& physical = *mapping.physical;
     if (machine->settings->races) {
       check_race(access, found->first, physical.bytes, physical.touches, stream);

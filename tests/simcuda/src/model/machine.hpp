@@ -122,6 +122,7 @@ struct Mapping {
   CUmemAccess_flags cpu_rights = CU_MEM_ACCESS_FLAGS_PROT_NONE;  // host pages only
   unsigned long long buffer_id = 0;
   int opens = 1;
+  bool deferred = false;  // Linux does not map it yet; see `place`
   Clock uses{};
 };
 
@@ -160,6 +161,7 @@ struct Machine {
   int function_count = 0;
   long calls_of_ended_threads[max_functions]{};
   long memory_calls = 0, host_waits = 0;
+  double memory_seconds = 0;  // in the calls that get, map and release device memory
   Faults faults;
   Violations violations;
   std::set<std::string> reported_races;

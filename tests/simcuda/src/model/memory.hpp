@@ -35,6 +35,11 @@ inline bool is_pinned(CUdeviceptr address) {
   return find_range(machine->pinned, address) != machine->pinned.end();
 }
 
+inline void spend_on_memory(double seconds) {
+  machine->memory_seconds += seconds * machine->settings->price_factor;
+  spend(seconds * machine->settings->price_factor);
+}
+
 inline size_t free_bytes(const Device& device) {
   size_t capacity = machine->settings->capacity;
   return capacity - std::min(capacity, device.used + device.taken_by_others);
@@ -122,12 +127,23 @@ inline CUdeviceptr reserve_addresses(size_t bytes, size_t alignment, CUdeviceptr
   return start;
 }
 
-inline void place(CUdeviceptr start, Mapping mapping, int protection) {
+inline void map_in_linux(CUdeviceptr start, Mapping& mapping, int protection) {
   const Physical& physical = *mapping.physical;
   if (mmap(pointer_to(start), physical.bytes, protection, MAP_FIXED | MAP_SHARED, physical.file,
            physical.offset) == MAP_FAILED) {
     refuse(CUDA_ERROR_OUT_OF_MEMORY);
   }
+  mapping.deferred = false;
+}
+
+// Linux allows a process about 65,000 mappings, and the driver eight times as many. So once there
+// are many, Linux maps a page only when a copy or a fill reaches it.
+inline void place(CUdeviceptr start, Mapping mapping, int protection) {
+  const Settings& settings = *machine->settings;
+  if (machine->mappings.size() >= settings.most_mappings) refuse(CUDA_ERROR_OUT_OF_MEMORY);
+  mapping.deferred = mapping.kind == Mapping::Kind::mapped && !settings.compute &&
+                     machine->mappings.size() >= 16384;
+  if (!mapping.deferred) map_in_linux(start, mapping, protection);
   mapping.buffer_id = ++machine->last_buffer_id;
   machine->mappings.emplace(start, std::move(mapping));
 }
@@ -149,7 +165,7 @@ inline CUdeviceptr allocate(size_t bytes, Mapping::Kind kind) {
   size_t rounded = round_up(std::min(bytes, 2 * largest_range), granularity);
   bool managed = kind == Mapping::Kind::managed;
   auto physical = create_physical(current_context(), rounded, managed);
-  spend(by_size(rounded, price::malloc_2mib, price::malloc_1gib));
+  spend_on_memory(price::malloc);
   return place_anywhere({kind, bytes, physical});
 }
 
@@ -166,7 +182,7 @@ inline void free_allocation(CUdeviceptr start) {
   ++machine->memory_calls;
   wait_on_host(found->second.physical->device->all_work);
   found->second.uses.finish();
-  spend(by_size(found->second.physical->bytes, price::free_2mib, price::free_1gib));
+  spend_on_memory(by_size(found->second.physical->bytes, price::free));
   remove_placed(start);
 }
 
@@ -177,6 +193,7 @@ inline void* allocate_pinned(size_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) refuse(CUDA_ERROR_OUT_OF_MEMORY);
   machine->pinned[address_of(start)] = bytes;
+  spend(bytes * price::pin);
   return start;
 }
 
@@ -186,16 +203,20 @@ inline void free_pinned(void* start) {
   auto entry = machine->pinned.extract(address_of(start));
   require(bool(entry), "the pointer is not the start of pinned memory");
   munmap(start, entry.mapped());
+  spend(entry.mapped() * price::unpin);
 }
 
 inline void register_host(void* start, size_t bytes) {
   require_capture_mode_allows();
   if (is_pinned(address_of(start))) refuse(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
   machine->pinned[address_of(start)] = bytes;
+  spend(bytes * price::pin_registered);
 }
 
 inline void unregister_host(void* start) {
-  if (!machine->pinned.erase(address_of(start))) refuse(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+  auto entry = machine->pinned.extract(address_of(start));
+  if (!entry) refuse(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+  spend(entry.mapped() * price::unpin);
 }
 
 }  // namespace simcuda

@@ -26,6 +26,18 @@ inline long whole_number(const char* name, const char* text) {
   return value;
 }
 
+inline double factor_setting(const char* name) {
+  const char* text = getenv(name);
+  char* end = nullptr;
+  double value = text ? strtod(text, &end) : 1;
+  if (text && (end == text || *end || !(value > 0 && value < 1e6))) {
+    fprintf(stderr, "simcuda: %s must be a number above 0, such as 8 or 0.25, not '%s'\n", name,
+            text);
+    abort();
+  }
+  return value;
+}
+
 inline long setting(const char* name, long fallback) {
   const char* text = getenv(name);
   return text ? whole_number(name, text) : fallback;
@@ -98,6 +110,8 @@ struct Settings {
   bool integrated = setting("SIMCUDA_INTEGRATED", 0);
   bool compute = setting("SIMCUDA_COMPUTE", 0);
   bool races = setting("SIMCUDA_RACES", compute);
+  double price_factor = factor_setting("SIMCUDA_PRICE_FACTOR");
+  size_t most_mappings = setting("SIMCUDA_MAPPINGS", 1 << 19);
   Timing clock = timing_setting();
   // Whether work counts as unfinished until the host has seen it finish.
   bool tracks_work = lazy || races || clock != Timing::off;

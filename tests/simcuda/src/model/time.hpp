@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -49,10 +50,11 @@ class OutsideTimeIfGloo {
   std::optional<Nanoseconds> saved_;
 };
 
-// On the line through the prices of 2 MiB and of 1 GiB.
-inline double by_size(size_t bytes, double at_2mib, double at_1gib) {
-  constexpr double small = 2 << 20, large = 1 << 30;
-  return at_2mib + (at_1gib - at_2mib) * (bytes - small) / (large - small);
+// On the line through the two nearest points.
+inline double by_size(size_t bytes, std::span<const price::Point> points) {
+  while (points.size() > 2 && points[1].bytes < bytes) points = points.subspan(1);
+  const auto [low, high] = std::pair(points[0], points[1]);
+  return std::lerp(low.seconds, high.seconds, (bytes - low.bytes) / (high.bytes - low.bytes));
 }
 
 inline void announce(const simcuda_deed& deed) {

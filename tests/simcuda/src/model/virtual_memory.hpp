@@ -56,7 +56,7 @@ inline CUdeviceptr reserve(size_t bytes, size_t alignment, CUdeviceptr hint) {
   require(!alignment || std::has_single_bit(alignment), "the alignment is not a power of two");
   CUdeviceptr start = reserve_addresses(bytes, std::max(alignment, granularity), hint);
   machine->reservations[start] = bytes;
-  spend(price::reserve);
+  spend_on_memory(price::reserve);
   return start;
 }
 
@@ -72,7 +72,7 @@ inline void free_reservation(CUdeviceptr start, size_t bytes) {
   require(!overlaps_mapping(start, bytes), "the reservation still has mappings");
   munmap(pointer_to(start), bytes);
   machine->reservations.erase(found);
-  spend(price::unreserve);
+  spend_on_memory(price::unreserve);
 }
 
 inline CUmemGenericAllocationHandle add_handle(const std::shared_ptr<Physical>& physical) {
@@ -120,14 +120,14 @@ inline CUmemGenericAllocationHandle create_handle(size_t bytes, const CUmemAlloc
   auto physical = is_host(wanted.location) ? create_host_page(bytes, wanted)
                                            : create_device_page(bytes, wanted);
   physical->properties = wanted;
-  spend(price::create);
+  spend_on_memory(by_size(bytes, price::create));
   return add_handle(physical);
 }
 
 inline void release_handle(CUmemGenericAllocationHandle handle) {
+  spend_on_memory(by_size(physical_of(handle)->bytes, price::release));
   if (!--physical_of(handle)->handles) machine->handles.erase(handle);
   ++machine->memory_calls;
-  spend(price::release);
 }
 
 inline void map(CUdeviceptr start, size_t bytes, size_t offset,
@@ -142,7 +142,7 @@ inline void map(CUdeviceptr start, size_t bytes, size_t offset,
           "the range is not inside a reservation");
   require(!overlaps_mapping(start, bytes), "the range is already mapped");
   ++machine->memory_calls;
-  spend(price::map);
+  spend_on_memory(price::map);
   place(start, {Mapping::Kind::mapped, bytes, physical}, PROT_NONE);
 }
 
@@ -166,7 +166,7 @@ inline void unmap(CUdeviceptr start, size_t bytes) {
   }
   machine->memory_calls += std::ranges::distance(range);
   stall_if_blocking(*range.front().second.physical->device);
-  spend(std::ranges::distance(range) * price::unmap);
+  spend_on_memory(std::ranges::distance(range) * price::unmap);
   mmap(pointer_to(start), bytes, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
        -1, 0);
   machine->mappings.erase(range.begin(), range.end());
@@ -223,11 +223,13 @@ inline void set_access(CUdeviceptr start, size_t bytes, std::span<const CUmemAcc
   }
   for (auto& [address, mapping] : range) make_resident(*mapping.physical);
   stall_if_blocking(*range.front().second.physical->device);
-  spend(std::ranges::distance(range) * price::set_access);
+  for (auto& [address, mapping] : range) {
+    spend_on_memory(by_size(mapping.bytes, price::set_access));
+    if (!mapping.deferred) mprotect(pointer_to(address), mapping.bytes, PROT_READ | PROT_WRITE);
+  }
   for (const auto& grant : grants) {
     for (auto& [address, mapping] : range) apply_grant(grant, mapping);
   }
-  mprotect(pointer_to(start), bytes, PROT_READ | PROT_WRITE);
 }
 
 }  // namespace simcuda
