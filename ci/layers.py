@@ -1,4 +1,7 @@
-"""Fails if a C++ file of the package includes something from a layer above its own."""
+"""Fails if a C++ file of the package includes something from a layer above its own.
+
+It also fails if a file could tell that it runs on the simulator.
+"""
 
 import re
 import sys
@@ -27,6 +30,8 @@ CPP_LAYERS = [
 ]
 TORCH_HEADERS = {"ATen", "c10", "pybind11", "torch"}
 C_INTERFACE = {"ipc/ipc.h", "bindings/api.h"}
+SOURCES = {".cpp", ".hpp", ".h", ".py", ".pyx", ".pxd"}
+KNOW_THE_SIMULATOR = {"_fit", "_simulator"}
 
 Layers = list[tuple[set[str], set[str]]]
 
@@ -49,7 +54,18 @@ def _includes(text: str) -> list[str]:
     return [header.removeprefix("../") for header in found]
 
 
+def _mentions_of_the_simulator(package: Path) -> Iterator[str]:
+    """Its variables, its functions and its module have "simcuda" in their names."""
+    for path in sorted(package.rglob("*")):
+        relative = path.relative_to(package)
+        if path.suffix not in SOURCES or relative.parts[0] in KNOW_THE_SIMULATOR:
+            continue
+        if re.search("simcuda|_simulator", path.read_text(encoding="utf-8"), re.IGNORECASE):
+            yield f"{relative} names the simulator, which only _fit may use"
+
+
 def problems(package: Path) -> Iterator[str]:
+    yield from _mentions_of_the_simulator(package)
     parts = set[str]().union(*(parts for parts, _ in CPP_LAYERS))
     for path in sorted(package.rglob("*")):
         if path.suffix not in (".cpp", ".hpp", ".h"):

@@ -36,6 +36,14 @@ def test_a_use_of_a_higher_layer_is_named(tmp_path, name, text, used):
     assert complaints(tmp_path, name, text) == f"{name} uses {used}, which is not below it\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("_cpp/base/a.hpp", 'getenv("SIMCUDA_HOME")'), ("_setup/a.py", "import simcuda")],
+)
+def test_the_allocator_cannot_tell_that_it_is_simulated(tmp_path, name, text):
+    assert f"{name} names the simulator" in complaints(tmp_path, name, text)
+
+
 def test_a_new_part_must_be_given_a_layer(tmp_path):
     assert "new/a.hpp is in no layer" in complaints(tmp_path, "_cpp/new/a.hpp", "")
 
@@ -54,6 +62,7 @@ def test_each_python_contract_names_what_breaks_it(tmp_path):
             "from rmm_ext._trace.analysis import replay",
             "cycle within it BROKEN",
         ),
+        ("_cli/env.py", "import rmm_ext._simulator.build", "env -> rmm_ext._simulator.build"),
         ("_new.py", "", "- rmm_ext._new"),
     ]
     for name, text, _ in faults:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.machine import ROOT
 
-_SIMULATOR = ROOT / "tests" / "simcuda" / "src" / "simcuda.h"
+_SIMULATOR = ROOT / "rmm_ext" / "_simulator" / "src" / "simcuda.h"
 
 
 def _package(name: str) -> Path:

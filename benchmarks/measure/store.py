@@ -13,7 +13,7 @@ from benchmarks import machine
 from benchmarks.machine import ROOT
 from benchmarks.workloads.catalogue import Workload
 
-_SIMULATOR = ("tests/simcuda/src/**/*.*", "tests/simcuda/python/simcuda/*.py")
+_SIMULATOR = ("rmm_ext/_simulator/src/**/*.*", "rmm_ext/_simulator/**/*.py")
 _RECORDING = ("graphs", "models", "outside", "parallel", "real_jobs", "recording", "writing")
 _REPLAYING = ("allocators", "isolation", "memory", "modelled", "replaying")
 _BOTH = ("machine", "native", "sequence")

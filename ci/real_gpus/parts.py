@@ -93,7 +93,7 @@ class Runner:
         if part == "prices":
             lazy = {"SIMCUDA_LAZY": "1"} if self.simulated else {}
             command = [*self.python, "-m", "support.hardware_prices", figures]
-            path = _python_path("tests", "tests/simcuda/python")
+            path = _python_path("tests", "rmm_ext/_simulator/site")
             result = step(command, seconds, self.log, PYTHONPATH=path, **lazy)
         else:
             command = [*self.python, "-m", "benchmarks", "--quick", "--json", figures]

@@ -27,7 +27,9 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         assert {name.split("/")[0].split("-")[0] for name in names} == {"rmm_ext"}
-        assert not [name for name in names if b"simcuda" in archive.read(name).lower()]
+        aware = {name.split("/")[1] for name in names if b"simcuda" in archive.read(name).lower()}
+        assert aware <= {"_fit", "_simulator", "METADATA", "RECORD"}
+        assert "rmm_ext/_simulator/src/model/memory/memory.hpp" in names
 
     environment = Environment(tmp_path / "environment")
     environment.pip("install", "--no-index", "--no-deps", wheel)

@@ -64,6 +64,6 @@ def build(flavour):
 
 
 if __name__ == "__main__":
-    sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "simcuda" / "python")]
+    sys.path += [str(ROOT / "tests"), str(ROOT / "rmm_ext" / "_simulator" / "site")]
     chosen = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in FLAVOURS else "plain"
     os.execv(build(chosen), ["pool_model", *sys.argv[1:]])

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from cuda.bindings import driver, runtime
+from simcuda.price_list import describe
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import simcuda
-from simcuda.price_list import describe
 from support import ROOT
 from support.driver import PAGE, create, grant, ok, properties, select
 from support.forking import in_fork
