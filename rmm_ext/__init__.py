@@ -21,7 +21,7 @@ if _typing.TYPE_CHECKING:
     from rmm_ext._setup.reinitialize import reinitialize
     from rmm_ext._setup.stats import reset_peak, stats, trim
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CudaError",
