@@ -9,10 +9,12 @@ import shlex
 import pytest
 
 import rmm_ext
+from rmm_ext._base.pointer_needs import TABLE, Need
 from rmm_ext._cli.parser import parse
 from support import ROOT
 
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TOP = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES = {path: path.read_text() for path in [*TOP, *sorted(ROOT.glob("docs/*.md"))]}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -59,7 +61,25 @@ def test_every_link_leads_somewhere():
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"(docs/{page.name})" not in PAGES[readme]] == []
+    assert [page for page in pages if f"({page.relative_to(ROOT)})" not in PAGES[readme]] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    releases = re.findall(r"^## (.*)", PAGES[ROOT / "CHANGELOG.md"], re.MULTILINE)
+    assert releases[0] == rmm_ext.__version__
+
+
+def test_the_table_of_libraries_is_the_products():
+    ways = {
+        Need.ONE_ALLOCATION: "In one allocation",
+        Need.ONE_ALLOCATION | Need.LEGACY_IPC: "With `cudaMalloc`",
+        Need.LEGACY_IPC_FOR_GRAPHS: "With `cudaMalloc`, for graphs only",
+    }
+    table = PAGES[ROOT / "docs/sharing.md"].partition("| rmm_ext acts when |")[2].split("\n\n")[0]
+    written = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    for row, (library, when, way) in zip(TABLE, written, strict=True):
+        assert (library.lower(), way) == (row.library.lower(), ways[row.needs])
+        assert [module for module in row.modules if f"`{module}`" not in when] == []
 
 
 def test_the_messages_under_troubleshooting_are_the_products():
