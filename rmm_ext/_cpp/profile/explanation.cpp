@@ -1,6 +1,6 @@
 #include "profile/explanation.hpp"
 
-#include "pools/members/members.hpp"
+#include "pools/ledger/ledger.hpp"
 
 namespace rmm_ext {
 namespace {
@@ -15,6 +15,34 @@ Resident resident_in(const Members& members) {
   for (const auto& member : members.all())
     if (!member->is_paused() && member->held_bytes()) resident.paused.erase(member->kind.region);
   return resident;
+}
+
+// A MemPool's own allocator can unmap its segments without telling us, as vLLM's does to sleep.
+// Takes their blocks out of `resident`, and returns the segments' bytes.
+std::size_t leave_out_unmapped(const Ledger& ledger, Resident& resident) {
+  std::set<const PrivatePool::Segment*> unmapped;
+  std::size_t bytes = 0;
+  for (const auto& [_, pool] : ledger.private_pools.all()) {
+    if (!pool->source) continue;
+    const DriverScope scope(ledger.device.index);
+    for (const auto& [ptr, segment] : pool->segments()) {
+      CUdeviceptr start = 0;
+      std::size_t length = 0;
+      if (segment.entry->backing || !driver().address_range(&start, &length, CUdeviceptr(ptr)))
+        continue;
+      unmapped.insert(&segment);
+      bytes += segment.entry->request.bytes;
+    }
+  }
+  if (!bytes) return 0;
+  ledger.live().for_each([&](const Entry& entry) {
+    if (entry.source != Entry::Source::private_pool ||
+        !unmapped.contains(entry.private_pool->segment_of(entry.ptr)))
+      return;
+    resident.torch_bytes -= entry.request.bytes;
+    resident.unmapped.insert(entry.sample.tally);
+  });
+  return bytes;
 }
 
 void add_pool(Explanation& found, Member& member) {
@@ -35,14 +63,16 @@ Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes
   const Members& members = Members::of(device.index);
   const Budget& budget = members.budget;
   const Profile& profile = Profile::of(device.index);
-  const Resident resident = resident_in(members);
+  Resident resident = resident_in(members);
+  const std::size_t unmapped = leave_out_unmapped(Ledger::of(device.index), resident);
   Explanation found{device.index, find_lines(profile, resident, top)};
   found.samples = profile.sampler.interval() != unlimited;
   found.is_capturing = device.captures.any();
   found.has_pool = members.newest();
   found.cap = budget.cap(members.newest());
-  found.graph_bytes = excess(budget.torch_bytes, resident.torch_bytes);
-  found.held_bytes = budget.held.current() + budget.watched_bytes;
+  found.graph_bytes = excess(budget.torch_bytes, unmapped + resident.torch_bytes);
+  found.held_bytes = budget.held.current() + budget.watched_bytes - unmapped;
+  if (unmapped) found.paused_bytes["MemPools with their own allocator"] = unmapped;
   found.overflow_bytes = budget.host_bytes;
 
   for (const auto& member : members.all()) add_pool(found, *member);

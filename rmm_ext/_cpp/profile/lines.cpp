@@ -70,7 +70,7 @@ Lines find_lines(const Profile& profile, const Resident& resident, std::size_t t
   ClientTotal torch{resident.torch_bytes}, other{resident.other_bytes};
   std::vector<const Tally*> tallies;
   profile.for_each_live([&](const Tally& tally) {
-    if (resident.paused.contains(tally.region)) return;
+    if (resident.paused.contains(tally.region) || resident.unmapped.contains(&tally)) return;
     ClientTotal& total = tally.client == Client::torch ? torch : other;
     total.exact += tally.exact.bytes;
     total.estimated += tally.estimated.bytes;

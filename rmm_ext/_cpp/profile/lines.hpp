@@ -28,7 +28,8 @@ struct Lines {
 // The live blocks that have pages. A paused one takes no memory, so its line is not to blame.
 struct Resident {
   std::size_t torch_bytes, other_bytes;
-  std::set<const Region*> paused;  // null for what is in no region
+  std::set<const Region*> paused;     // null for what is in no region
+  std::set<const Tally*> unmapped{};  // with a block whose pages its own allocator has taken
 };
 
 // The caller holds the device's lock.
