@@ -1,5 +1,6 @@
 """The core's rules for sites. This is not in _native, so that it loads without RMM."""
 
+from libcpp.optional cimport optional
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -9,7 +10,8 @@ cdef extern from "profile/site_rules.hpp" namespace "rmm_ext::site_rules":
         string file, function
 
     string c_package_of "rmm_ext::site_rules::package_of"(const string&) except +
-    size_t site_index(const vector[Frame]&) except +
+    optional[size_t] site_index(const vector[Frame]&) except +
+    optional[size_t] model_index(const vector[Frame]&) except +
     string caller_of_rmm(const vector[Frame]&) except +
 
 
@@ -28,7 +30,14 @@ def package_of(file):
 
 def site_frame(frames):
     """The frame that is nearest to the user's own code, given the innermost first."""
-    return frames[site_index(_converted(frames))] if frames else None
+    cdef optional[size_t] index = site_index(_converted(frames))
+    return frames[index.value()] if index.has_value() else None
+
+
+def model_frame(frames):
+    """The innermost frame of a framework that the site called, such as an installed model's."""
+    cdef optional[size_t] index = model_index(_converted(frames))
+    return frames[index.value()] if index.has_value() else None
 
 
 def library_of(frames, *, is_torch):

@@ -3,11 +3,45 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
+from typing import NamedTuple
 
-from rmm_ext._base.sites import Site
+from rmm_ext._base.sites import Block, Frame, Site
 from rmm_ext._base.sizes import format_bytes
 
+KINDS = ("parameters", "gradients", "optimizer", "activations", "other")
+
 _RIGHT, _LEFT = 'style="text-align:right;white-space:nowrap"', 'style="text-align:left"'
+
+
+class Table(NamedTuple):
+    title: str
+    head: str
+    rows: tuple[tuple[str, int], ...]  # each label, with its bytes
+
+
+class Failure(NamedTuple):
+    """A request of PyTorch's that could not be served, and the GPU at that moment."""
+
+    request_bytes: int
+    total_bytes: int
+    live_bytes: int
+    available_bytes: int  # free or idle, and under the cap
+    is_too_much_live: bool  # and not a cap, another process, or memory that is held but unused
+    blocks: list[Block]
+    frames: tuple[Frame, ...]  # innermost first
+
+
+def tables_text(tables: tuple[Table, ...], total_bytes: int) -> str:
+    """Laid out as the core's tables are, to follow them."""
+    lines = []
+    for title, _, rows in tables:
+        lines += [f"{title}:"] * bool(rows)
+        for label, size in rows:
+            shown = "".join(character if character.isprintable() else "?" for character in label)
+            lines.append(
+                f"{format_bytes(size):>13}{(200 * size // total_bytes + 1) // 2:5}%  {shown}"
+            )
+    return "".join(f"\n{line}" for line in lines)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -19,6 +53,10 @@ class Explanation:
     device: int
     sites: tuple[Site, ...]
     """The lines that hold the most, largest first."""
+    kinds: Mapping[str, int]
+    """All live bytes, as "parameters", "gradients", "optimizer", "activations" and "other"."""
+    modules: Mapping[str, int]
+    """Live bytes by the class of the module that owns or made them, largest first."""
     total_bytes: int
     live_bytes: Mapping[str, int]
     """By library. What no sample tells the library of is under "other"."""
@@ -45,9 +83,10 @@ class Explanation:
     _account_title: str
     _account: tuple[tuple[str, int], ...]
     _regions: tuple[tuple[str, int], ...]
+    _tables: tuple[Table, ...]  # of kinds, modules and holders, which the core does not know
 
     def __repr__(self) -> str:
-        return self._text
+        return self._text + tables_text(self._tables, self.total_bytes)
 
     def _repr_html_(self) -> str:
         lines = [
@@ -58,13 +97,12 @@ class Explanation:
         lines += [self._row(size, "", "", f"{count:,} more")] * bool(count)
         title = f"The lines that hold the most on GPU {self.device}"
         title += " (~ is estimated from samples)" * any(estimate for _, estimate in self._places)
-        account = [self._row(size, label) for label, size in self._account]
-        regions = [self._row(size, label) for label, size in self._regions]
-        return (
-            _table(title, ["Blocks", "Library", "Line"], lines)
-            + _table(self._account_title, ["Where"], account)
-            + _table("Regions and pauses", ["Which"], regions)
-        )
+        html = _table(title, ["Blocks", "Library", "Line"], lines)
+        account = Table(self._account_title, "Where", self._account)
+        regions = Table("Regions and pauses", "Which", self._regions)
+        for title, head, rows in (account, regions, *self._tables):
+            html += _table(title, [head], [self._row(size, label) for label, size in rows])
+        return html
 
     def _row(self, size: int, *cells: str, is_estimate: bool = False) -> str:
         figures = ("~" * is_estimate + format_bytes(size), f"{size / self.total_bytes:.0%}")

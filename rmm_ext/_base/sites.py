@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rmm_ext._base._site_rules import library_of as library_of
+from rmm_ext._base._site_rules import model_frame as model_frame
 from rmm_ext._base._site_rules import package_of as package_of
 from rmm_ext._base._site_rules import site_frame as site_frame
 
@@ -17,6 +18,18 @@ class Frame(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} in {self.function}"
+
+
+class Block(NamedTuple):
+    """A live block. Only a sampled one has a weight and a stack."""
+
+    address: int
+    bytes: int  # as requested
+    weight: int = (
+        0  # the bytes that it stands for: more than its own if it is one small block of many
+    )
+    frames: tuple[Frame, ...] = ()  # innermost first
+    made_in_backward: bool = False
 
 
 class Holding(NamedTuple):
@@ -45,6 +58,10 @@ class Site:
     """The autograd nodes that made its blocks in backward passes, largest first."""
     frames: tuple[Frame, ...] = field(default=(), repr=False)
     """The stack that holds most of it, innermost first."""
+    model_frame: Frame | None = None
+    """The line of an installed model or framework, called from this line, that made most of it."""
+    holders: tuple[str, ...] = ()
+    """The variables that keep its tensors alive, largest first. Only `holders=True` finds them."""
 
     @property
     def place(self) -> str:
@@ -63,8 +80,10 @@ def gather_sites(holdings: Iterable[Holding]) -> list[Site]:
 
 def _site(frame: Frame, library: str, holdings: list[Holding]) -> Site:
     nodes: Counter[str] = Counter()
+    model_frames: Counter[Frame | None] = Counter()
     for holding in holdings:
         nodes[holding.node] += holding.bytes
+        model_frames[model_frame(holding.frames)] += holding.bytes
     return Site(
         *frame,
         bytes=nodes.total(),
@@ -72,4 +91,5 @@ def _site(frame: Frame, library: str, holdings: list[Holding]) -> Site:
         library=library,
         nodes=tuple(node for node, _ in nodes.most_common() if node),
         frames=max(holdings, key=lambda holding: holding.bytes).frames,
+        model_frame=next((model for model, _ in model_frames.most_common() if model), None),
     )

@@ -2,24 +2,47 @@
 
 import operator
 import sys
+import warnings
+from typing import Any
 
-from rmm_ext._base.explanation import Explanation
+from rmm_ext._base.explanation import KINDS, Explanation
+from rmm_ext._base.sites import Block
 from rmm_ext._native import _stacks
 from rmm_ext._placement.devices import DeviceLike, parse_device
 
 
 def explain(device: "DeviceLike | None" = None, *, top: int = 10) -> Explanation:
-    """Which lines hold the GPU's memory now, and where the rest of it is. Print the result.
+    """Which lines, kinds and modules hold the GPU's memory now, and where the rest is.
 
-    It covers every library in the pool, and waits for nothing on the GPU.
+    Print the result. It covers every library in the pool, and waits for nothing on the GPU.
 
     Args:
         device: By default this process's own.
-        top: How many lines to name, largest first.
+        top: How many lines and modules to name, largest first.
     """
     if isinstance(top, bool) or not hasattr(top, "__index__"):
         raise TypeError(f"top must be a whole number of lines, not {top!r}.")
     if (count := operator.index(top)) < 0:
         raise ValueError(f"top={count} is negative. Give the number of lines to name.")
     index = parse_device(device)
-    return Explanation(device=index, **_stacks.explain(index, min(count, sys.maxsize)))
+    fields, blocks, _ = _stacks.explain(index, min(count, sys.maxsize))
+    fields |= _kinds_of(sum(fields["live_bytes"].values()), blocks, count)
+    return Explanation(device=index, **fields)
+
+
+def _kinds_of(live_bytes: int, blocks: list[Block], top: int) -> dict[str, Any]:
+    if blocks and "torch" in sys.modules:
+        try:
+            from rmm_ext._kinds import advice, survey
+
+            found = survey(live_bytes, blocks)
+            tables = advice.tables_of(found, top)
+            return {"kinds": found.kinds, "modules": found.modules, "_tables": tables}
+        except Exception as error:  # it reads torch's internals, and the lines are of use without
+            warnings.warn(
+                f'rmm_ext counts all live memory as "other", since telling its kinds failed with '
+                f"{error!r}. Please report this, with the output of `rmm-ext doctor`.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    return {"kinds": dict.fromkeys(KINDS, 0) | {"other": live_bytes}, "modules": {}, "_tables": ()}

@@ -73,7 +73,7 @@ class Interceptor:
         # torch.compile would otherwise trace the kernels that it meets between its graphs.
         skip = eval_frame._FrameAction.SKIP
         strategy = eval_frame._FrameExecStrategy(skip, skip)
-        eval_frame.set_code_exec_strategy(self._call.__code__, strategy)
+        eval_frame.set_code_exec_strategy(self.__torch_dispatch__.__code__, strategy)
         self._intercept_new_operators()
         ops: Any = torch.ops
         load_library = ops.load_library
@@ -106,16 +106,19 @@ class Interceptor:
             kernel = functools.partial(self._call_collective, operator)
             library.impl(operator.name, "BackendSelect", kernel, True)
         else:
-            library.impl(operator.name, "CUDA", functools.partial(self._call, operator), False)
+            library.impl(
+                operator.name, "CUDA", functools.partial(self.__torch_dispatch__, operator), False
+            )
 
     def _call_collective(
         self, operator: Operator, keys: DispatchKeySet, /, *args: Any, **kwargs: Any
     ) -> Any:
         if keys.has(DispatchKey.CUDA):
-            return self._call(operator, *args, **kwargs)
+            return self.__torch_dispatch__(operator, *args, **kwargs)
         return operator.overload.redispatch(keys.remove(DispatchKey.BackendSelect), *args, **kwargs)
 
-    def _call(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    # By this name, a profiler knows that the frames inside carry out an operator.
+    def __torch_dispatch__(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
         if not self._declare or thread.in_operator:  # an op's parts are not declared again
             return self._run(operator, args, kwargs)

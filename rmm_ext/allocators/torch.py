@@ -74,6 +74,7 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
             statistics.install()
         _choice.made = made
         settings.install()
+        out_of_memory.install_advice()
         engine_all_reduce.install()
         backward.install_if_wanted()
         from rmm_ext._compat import rmm_callbacks  # the core has explained a missing RMM by now

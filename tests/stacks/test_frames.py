@@ -34,9 +34,10 @@ def test_threads_that_allocate_fail_and_explain_at_once_are_all_named():
             exec(f"tensor({step + 1})")  # its code dies while others are reading theirs
             (weight * 2).sum().backward()
             kept.append(rmm.DeviceBuffer(size=512))
-            with pytest.raises(torch.OutOfMemoryError):
-                tensor(512 * MiB)
-            rmm_ext.explain()
+            if step % 10 == 0:  # each of these looks at every live object
+                with pytest.raises(torch.OutOfMemoryError):
+                    tensor(512 * MiB)
+                rmm_ext.explain()
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:

@@ -10,7 +10,15 @@ import pytest
 import rmm
 
 import rmm_ext
-from rmm_ext._base.sites import Frame, Holding, gather_sites, library_of, package_of, site_frame
+from rmm_ext._base.sites import (
+    Frame,
+    Holding,
+    gather_sites,
+    library_of,
+    model_frame,
+    package_of,
+    site_frame,
+)
 
 PACKAGES = {
     "/home/ann/train.py": None,
@@ -36,9 +44,9 @@ PACKAGES = {
     "/src/pytorch/torch/_tensor.py": "torch",
     "/src/rmm_ext/_setup/stats.py": "rmm_ext",
 }
-USER, TORCH, TRAINER, CUDF = (
+USER, TORCH, TRAINER, CUDF, OURS = (
     Frame(next(file for file in PACKAGES if PACKAGES[file] == package), 1, "f")
-    for package in (None, "torch", "transformers", "cudf")
+    for package in (None, "torch", "transformers", "cudf", "rmm_ext")
 )
 DISPATCH = USER._replace(line=2, function="__torch_dispatch__")
 
@@ -55,7 +63,9 @@ def test_a_path_tells_the_package(file, package):
         ([TORCH, TRAINER, TORCH], TRAINER),
         ([TORCH, CUDF], TORCH),
         ([USER._replace(line=9), DISPATCH, TORCH, USER], USER),
-        ([TORCH, DISPATCH], DISPATCH),
+        ([TORCH, DISPATCH], None),
+        ([OURS, TORCH], TORCH),
+        ([OURS], None),
         ([], None),
     ],
 )
@@ -101,6 +111,9 @@ def test_the_core_chooses_the_same_line_and_library():
         _thread.start_new_thread(list, (map(done.put, map(operator.call, [call])),))
         kept[:] = [done.get()]
         (site,) = rmm_ext.explain().sites
-        assert Frame(site.file, site.line, site.function) == site_frame(site.frames)
+        assert Frame(site.file, site.line, site.function) == (
+            site_frame(site.frames) or ("", 0, "")
+        )
+        assert site.model_frame == model_frame(site.frames)
         assert site.library == library_of(site.frames, is_torch=False)
         kept.clear()

@@ -73,7 +73,8 @@ class Limits {
     }
     for (const auto& observer : copy(failure_observers_))
       observer(device, bytes, allowed, memory.free);
-    C10_THROW_ERROR(OutOfMemoryError, message(device, bytes, memory, reason));
+    const auto advice = rmm_ext_advise(device, bytes, reason);
+    C10_THROW_ERROR(OutOfMemoryError, message(device, bytes, memory, advice.data()));
   }
 
  private:

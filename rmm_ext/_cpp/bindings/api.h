@@ -102,6 +102,9 @@ using rmm_ext_stream_filter = std::function<bool(rmm_ext_stream)>;
 
 // In a handler: the driver's status if the exception is a failed CUDA call, else zero.
 int rmm_ext_caught_status(void);
+// The text of a failed request, with the kinds of memory and the cure that fits them, as a C
+// string. It takes the GIL, so the caller must hold no lock.
+std::vector<char> rmm_ext_advise(int device, size_t bytes, const char* failure);
 
 // ---- Streams ----
 

@@ -45,7 +45,7 @@ std::string torch_sentences(std::size_t bytes, int device) {
 
 extern "C" {
 
-// The core links no torch, so _compat/torch_out_of_memory.py looks up the last two.
+// The core links no torch, so _compat/pytorch/out_of_memory.py looks up the last two.
 void rmm_ext_plain_connect(void* allocate, void* construct_error, std::type_info* out_of_memory) {
   auto& torch = rmm_ext::plain_torch;
   torch.allocate = reinterpret_cast<decltype(torch.allocate)>(allocate);
@@ -56,7 +56,8 @@ void rmm_ext_plain_connect(void* allocate, void* construct_error, std::type_info
 void* rmm_ext_plain_allocate(std::size_t bytes, int device, CUstream stream) try {
   return rmm_ext::plain_torch.allocate(bytes, device, stream);
 } catch (const std::bad_alloc& error) {
-  rmm_ext::throw_as_torch(rmm_ext::torch_sentences(bytes, device) + error.what());
+  const auto advice = rmm_ext_advise(device, bytes, error.what());
+  rmm_ext::throw_as_torch(rmm_ext::torch_sentences(bytes, device) + advice.data());
 }
 
 void rmm_ext_plain_record_stream(void* ptr, CUstream stream) {

@@ -6,7 +6,11 @@
 namespace rmm_ext {
 
 void set_sampling_interval(int device, std::size_t bytes);  // as for a Sampler
-Explanation explain(int device, std::size_t top);
+Explanation explain(int device, std::size_t top, bool lists_blocks);
 std::vector<Frame> frames_here();  // as a sample would have them
+
+// Rewrites the message of PyTorch's out-of-memory error. It takes the GIL, and never throws.
+using Adviser = void (*)(int device, std::size_t request_bytes, std::string& message);
+void set_adviser(Adviser adviser) noexcept;
 
 }  // namespace rmm_ext

@@ -53,7 +53,12 @@ std::string cure_for_live(std::size_t request, const Explanation& state) {
 
 }  // namespace
 
-std::string cure_for(std::size_t request, const Explanation& state) {
+std::size_t available_bytes(const Explanation& state) {
+  const std::size_t in_use = excess(state.held_bytes, state.idle_bytes);
+  return std::min(state.free_bytes + state.idle_bytes, excess(state.cap.bytes, in_use));
+}
+
+std::string cure_other_than_less_memory(std::size_t request, const Explanation& state) {
   if (request > state.total_bytes)
     return "This request alone is larger than the GPU. Check the shape, or split the work.";
   const std::size_t cap = state.cap.bytes;
@@ -65,8 +70,11 @@ std::string cure_for(std::size_t request, const Explanation& state) {
       return "The GPU has room, so the limit is the RMM resource's own. Raise its maximum, or use "
              "the default pool.";
   }
-  const std::string cure =
-      cure_for_waste(excess(request, state.free_bytes), std::min(cap, state.total_bytes), state);
+  return cure_for_waste(excess(request, state.free_bytes), std::min(cap, state.total_bytes), state);
+}
+
+std::string cure_for(std::size_t request, const Explanation& state) {
+  const std::string cure = cure_other_than_less_memory(request, state);
   return cure.empty() ? cure_for_live(request, state) : cure;
 }
 

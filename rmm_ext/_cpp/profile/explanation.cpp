@@ -89,6 +89,23 @@ Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes
   return found;
 }
 
+void list_blocks(Explanation& found) {
+  const auto add = [&](const void* ptr, std::size_t bytes, const Sample& sample, bool is_torch) {
+    LiveBlock& block =
+        found.blocks.emplace_back(std::uintptr_t(ptr), bytes, sample.weight, is_torch);
+    if (!sample.tally) return;
+    block.stack = sample.tally->stack;
+    if (sample.tally->origin) block.line = sample.tally->origin->id;
+  };
+  const Ledger& ledger = Ledger::of(found.device);
+  ledger.live().for_each([&](const Entry& entry) {
+    if (!entry.paused) add(entry.ptr, entry.requested_bytes, entry.sample, true);
+  });
+  ledger.profile.for_each_kept([&](const void* ptr, std::size_t bytes, const Sample& sample) {
+    add(ptr, bytes, sample, false);
+  });
+}
+
 std::string explain_failure(const char* reason, Device& device, std::size_t request_bytes) try {
   constexpr std::size_t lines_in_an_error = 5;
   const Explanation explanation = explain_locked(device, lines_in_an_error, true);

@@ -22,7 +22,7 @@ struct Group {
   const Origin* origin = nullptr;
   double bytes = 0, blocks = 0;
   bool is_estimated = false;
-  std::vector<std::pair<const Stack*, double>> stacks;  // with their bytes
+  std::vector<std::pair<const Tally*, double>> tallies;  // with their bytes
 };
 
 template <class Bytes>
@@ -32,22 +32,32 @@ std::vector<std::pair<std::string, Bytes>> largest_first(const std::map<std::str
   return sorted;
 }
 
+std::vector<std::pair<Frame, std::size_t>> model_frames_of(const Group& group) {
+  std::map<std::uint64_t, std::pair<Frame, std::size_t>> by_id;
+  for (const auto& [tally, bytes] : group.tallies)
+    if (const auto& frame = tally->origin->model_frame)
+      by_id.try_emplace(frame->id, *frame, 0).first->second.second += std::llround(bytes);
+  std::vector<std::pair<Frame, std::size_t>> frames;
+  for (auto& [_, sum] : by_id) frames.push_back(std::move(sum));
+  std::ranges::stable_sort(frames, std::greater(), [](const auto& sum) { return sum.second; });
+  return frames;
+}
+
 Line line_of(const Group& group) {
-  Line line{group.origin->frame,
+  Line line{group.origin->id,
+            group.origin->frame,
             group.origin->library,
             std::size_t(std::llround(group.bytes)),
             std::size_t(std::max(1ll, std::llround(group.blocks))),
-            group.is_estimated,
-            {},
-            {},
-            {}};
+            group.is_estimated};
   std::map<std::string, double> by_node;
-  for (const auto& [stack, bytes] : group.stacks)
-    if (!stack->node.empty()) by_node[stack->node] += bytes;
+  for (const auto& [tally, bytes] : group.tallies)
+    if (!tally->stack->node.empty()) by_node[tally->stack->node] += bytes;
   for (const auto& [node, _] : largest_first(by_node)) line.nodes.push_back(node);
-  const auto heaviest = std::ranges::max(group.stacks, {}, [](auto stack) { return stack.second; });
-  for (const auto& frame : heaviest.first->frames) line.frames.push_back(*frame);
-  line.callers = callers_of_site(*heaviest.first);
+  const auto heaviest = std::ranges::max(group.tallies, {}, [](auto sum) { return sum.second; });
+  for (const auto& frame : heaviest.first->stack->frames) line.frames.push_back(*frame);
+  line.callers = callers_of_site(*heaviest.first->stack);
+  line.model_frames = model_frames_of(group);
   return line;
 }
 
@@ -91,7 +101,7 @@ Lines find_lines(const Profile& profile, const Resident& resident, std::size_t t
     group.bytes += bytes;
     group.blocks += tally->exact.blocks + scale * tally->estimated.blocks;
     group.is_estimated |= tally->estimated.bytes != 0;
-    group.stacks.emplace_back(tally->stack.get(), bytes);
+    group.tallies.emplace_back(tally, bytes);
     if (tally->client == Client::other) of_other_libraries[group.origin->library] += bytes;
   }
 

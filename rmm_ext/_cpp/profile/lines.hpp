@@ -9,13 +9,15 @@
 namespace rmm_ext {
 
 struct Line {
+  std::uint64_t id;  // of its origin
   Frame frame;
   std::string library;
   std::size_t bytes, blocks;
   bool is_estimated;
-  std::vector<std::string> nodes;  // of autograd, largest first
-  std::vector<Frame> frames;       // of the stack that holds the most, innermost first
-  std::vector<Frame> callers;      // those of them that are further out, and the user's
+  std::vector<std::string> nodes{};  // of autograd, largest first
+  std::vector<Frame> frames{};       // of the stack that holds the most, innermost first
+  std::vector<Frame> callers{};      // those of them that are further out, and the user's
+  std::vector<std::pair<Frame, std::size_t>> model_frames{};  // with their bytes, largest first
 };
 
 struct Lines {

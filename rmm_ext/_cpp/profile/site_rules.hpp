@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <unordered_map>
 
@@ -29,7 +30,7 @@ constexpr std::pair<const char*, std::string_view> package_patterns[] = {
     // Checkouts, as in an editable install.
     {"/torch/(nn|autograd|optim|cuda|distributed|fx|_dynamo|_inductor|_functorch)/", "torch"},
     {R"(/torch/(_tensor|_ops|_compile|functional|serialization)\.py$)", "torch"},
-    {"/rmm_ext/(_[a-z]+|allocators|distributed)/", "rmm_ext"},
+    {R"(/rmm_ext/((_[a-z]+|allocators|distributed)/|(__init__|__main__|mr)\.py$))", "rmm_ext"},
 };
 // These allocate for their callers.
 constexpr std::string_view array_libraries[] = {"torch", "cupy",    "cupyx", "numba", "cudf",
@@ -73,23 +74,41 @@ inline Packages& packages = *new Packages;
 // Empty for the user's own code.
 inline std::string package_of(const std::string& file) { return packages.of(file); }
 
-inline int distance_from_user(const Frame& frame) {
+// Whose code a frame is, nearest to the user first. A framework is any other installed package.
+enum class Author { user, framework, plumbing, rmm_ext };
+
+inline Author author_of(const Frame& frame) {
   const std::string package = package_of(frame.file);
-  if (package.empty()) return 0;
-  if (std::ranges::count(plumbing, package)) return 2;
-  return std::ranges::count(array_libraries, package) ? 2 : 1;
+  if (package.empty()) return Author::user;
+  if (package == "rmm_ext") return Author::rmm_ext;
+  const bool allocates_for_others =
+      std::ranges::count(plumbing, package) || std::ranges::count(array_libraries, package);
+  return allocates_for_others ? Author::plumbing : Author::framework;
 }
 
-// The index of the innermost frame that is nearest to the user's own code. The frames are innermost
-// first, and there is at least one.
-std::size_t site_index(const auto& frames) {
-  // What runs inside __torch_dispatch__ carries out an operator, whoever wrote it.
-  std::size_t first = frames.size();
-  while (first > 0 && frames[first - 1].function != "__torch_dispatch__") --first;
-  if (first == frames.size()) first = 0;
-  const auto nearest =
-      std::ranges::min_element(frames.begin() + first, frames.end(), {}, distance_from_user);
-  return nearest - frames.begin();
+// What runs inside __torch_dispatch__ carries out an operator, whoever wrote it, so it is skipped.
+auto first_to_blame(const auto& frames) {
+  auto first = frames.end();
+  while (first != frames.begin() && first[-1].function != "__torch_dispatch__") --first;
+  return first;
+}
+
+// The index of the innermost frame that is nearest to the user's own code, if any can be blamed.
+// The frames are innermost first.
+std::optional<std::size_t> site_index(const auto& frames) {
+  const auto site = std::ranges::min_element(first_to_blame(frames), frames.end(), {}, author_of);
+  if (site == frames.end() || author_of(*site) == Author::rmm_ext) return {};
+  return site - frames.begin();
+}
+
+// The innermost frame of a framework that the site called, such as a line of an installed model.
+std::optional<std::size_t> model_index(const auto& frames) {
+  const auto site = site_index(frames);
+  if (!site) return {};
+  const auto end = frames.begin() + *site;
+  const auto model = std::ranges::find(first_to_blame(frames), end, Author::framework, author_of);
+  if (model == end) return {};
+  return model - frames.begin();
 }
 
 // For a block that is not PyTorch's: the library that called RMM, or "rmm" if the user did.

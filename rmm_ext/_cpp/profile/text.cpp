@@ -6,7 +6,7 @@
 namespace rmm_ext {
 namespace {
 
-constexpr std::size_t callers_shown = 4, regions_shown = 10;
+constexpr std::size_t callers_shown = 4, model_frames_shown = 3, regions_shown = 10;
 
 // A file's name must not steer the terminal, or forge a row.
 std::string printable(std::string text) {
@@ -33,6 +33,14 @@ std::string counted(std::size_t count, const char* noun) {
   return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
+// The path of an installed file starts at its package.
+std::string short_place_of(Frame frame) {
+  constexpr std::string_view folder = "-packages/";
+  if (const std::size_t at = frame.file.rfind(folder); at != std::string::npos)
+    frame.file.erase(0, at + folder.size());
+  return place_of(frame);
+}
+
 std::string lines_text(const Explanation& explanation) {
   const Lines& lines = explanation.lines;
   if (lines.by_library.empty()) return "";
@@ -54,10 +62,15 @@ std::string lines_text(const Explanation& explanation) {
                                 (line.blocks == 1 ? " block   " : " blocks  ") +
                                 padded(printable(line.library), library_width) + "  ";
     text += figures + place_of(line);
-    if (&line != &lines.largest.front()) continue;
+    const std::string indent = "\n" + padded("", figures.size() + 1);
+    const bool is_first = &line == &lines.largest.front();
+    for (const auto& [frame, bytes] :
+         line.model_frames | std::views::take(is_first ? model_frames_shown : 1))
+      text += indent + format_bytes(bytes) + " of it at " + short_place_of(frame);
+    if (!is_first) continue;
     // A model's line is seldom at fault itself, so the first also gets those that called it.
     for (std::size_t depth = 0; depth < std::min(line.callers.size(), callers_shown); ++depth)
-      text += "\n" + padded("", figures.size() + 1) + "from " + place_of(line.callers[depth]);
+      text += indent + "from " + place_of(line.callers[depth]);
   }
   if (lines.more)
     text += row_of(lines.bytes_of_more, explanation) + "in " + counted(lines.more, "more line");

@@ -63,6 +63,11 @@ class Profile : public PerDevice<Profile> {
       if (tally.samples) visit(tally);
   }
 
+  // Those from `add_at`, each with its block's address and bytes.
+  void for_each_kept(auto visit) const {
+    for (const auto& [ptr, kept] : kept_) visit(ptr, kept.second, kept.first);
+  }
+
  private:
   Sample add_sample(const Request& request, std::size_t weight) noexcept;
   void remove_sample(const Sample& sample, std::size_t bytes) noexcept;
