@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 import os
-import pickle
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,8 @@ DESCRIPTION = """Show where the memory of a recorded job went.
     runs, it compares them.
 
     It also reads PyTorch's memory snapshots, of up to 1 GiB, and replays them to show
-    what rmm_ext would hold. A pickle that could run code is refused.
+    what rmm_ext would hold. A snapshot may be a pickle, JSON or the page of PyTorch's
+    viewer, and may be gzipped. A pickle that could run code is refused.
     """
 EXAMPLES = """\
 examples:
@@ -34,10 +35,12 @@ examples:
   rmm-ext report traces/rank3-* -o rank3.html
   rmm-ext run --pool torch --record plain train.py && rmm-ext report plain traces
   rmm-ext report dump_snapshot.pickle
+  rmm-ext report --json traces
 """
 
 _TIMELINE_INTERVALS = 1 << 20  # for all traces together, which bounds their memory
-_SNAPSHOT_SUFFIXES = (".pickle", ".pkl")
+_PICKLE_SUFFIXES = (".pickle", ".pkl", ".pickle.gz", ".pkl.gz")
+_TEXT_SUFFIXES = (".json", ".html", ".json.gz", ".html.gz")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,16 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "a folder of traces, trace files, or PyTorch's memory snapshots"
     add("paths", nargs="+", type=Path, metavar="DIR", help=about)
     add("-o", "--output", type=Path, metavar="FILE", help="the page; default: DIR/report.html")
+    add("--json", action="store_true", help="print one JSON object, and write a page only with -o")
 
 
 def execute(options: argparse.Namespace) -> int:
     from rmm_ext._trace.format.reader import TraceError
-    from rmm_ext._trace.report import page, terminal
+    from rmm_ext._trace.report import as_json, page, terminal
     from rmm_ext._trace.report.summary import summarize
 
     try:
         files = _find_traces(options.paths)
-        output = _choose_output(options.output, files)
+        has_page = options.output or not options.json
+        output = _choose_output(options.output, files) if has_page else None
         summary = summarize(_replay_all(files))
     except TraceError as error:
         raise CommandError(error) from None
@@ -63,21 +68,32 @@ def execute(options: argparse.Namespace) -> int:
             f"cannot read {error.filename or 'a trace'}: {error.strerror}."
         ) from None
     try:
-        _write_whole(output, page.render(summary))
+        if output:
+            _write_whole(output, page.render(summary))
     except OSError as error:
         raise CommandError(f"cannot write {output}: {error.strerror}. Try another -o.") from None
     finally:
-        terminal.show(summary)
-    print(f"Wrote {output}")
+        if options.json:
+            print(json.dumps(as_json.describe(summary)))
+        else:
+            terminal.show(summary)
+    if not options.json:
+        print(f"Wrote {output}")
     return 0
 
 
 def _find_traces(paths: Sequence[Path]) -> list[Path]:
+    from rmm_ext._trace.snapshot.loading import looks_like_snapshot
+
     files: dict[Path, Path] = {}
     for path in paths:
         found = [path]
         if path.is_dir():
-            found = _ending_in(path, (SUFFIX,)) or _ending_in(path, _SNAPSHOT_SUFFIXES)
+            found = (
+                _ending_in(path, (SUFFIX,))
+                or _ending_in(path, _PICKLE_SUFFIXES)
+                or list(filter(looks_like_snapshot, _ending_in(path, _TEXT_SUFFIXES)))
+            )
         if not found:
             raise CommandError(
                 f"{path} holds no {SUFFIX} file. Record with `rmm-ext run --record {path} ...`; "
@@ -90,19 +106,15 @@ def _find_traces(paths: Sequence[Path]) -> list[Path]:
     return list(files.values())
 
 
-def _ending_in(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+def _ending_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     # rsync and macOS leave hidden files with the same suffix.
-    return [f for f in folder.iterdir() if f.suffix.lower() in suffixes and f.name[0] != "."]
+    return [f for f in folder.iterdir() if f.name.lower().endswith(suffixes) and f.name[0] != "."]
 
 
 def _is_snapshot(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(len(MAGIC))
-    if path.suffix.lower() == SUFFIX or head == MAGIC:
-        return False
-    return head.startswith(pickle.PROTO) or any(
-        suffix.lower() in _SNAPSHOT_SUFFIXES for suffix in path.suffixes
-    )
+    return path.suffix.lower() != SUFFIX and b"RMMTRACE" not in head
 
 
 def _choose_output(given: Path | None, files: Sequence[Path]) -> Path:

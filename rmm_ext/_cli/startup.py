@@ -64,7 +64,9 @@ class _Program:
         from rmm_ext._base.options import parse_options
         from rmm_ext._setup.reinitialize import build_resources, installed
 
-        installed[device] = parse_options(**self.keywords)  # for a later setup() to start from
+        # A report tells kinds and steps from stacks, so a recording takes every block's.
+        defaults: dict[str, Any] = {"stacks": "all"} if settings.text("record") else {}
+        installed[device] = parse_options(**defaults | self.keywords)  # for a later setup() too
         self._watcher.observe()
         return build_resources(installed[device], [device], run_hooks=False)[device]
 

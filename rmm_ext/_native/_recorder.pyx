@@ -9,6 +9,7 @@ cdef extern from "trace/recorder.hpp" nogil:
     void c_record "rmm_ext::trace::record"(
         const string& path, const string& description, size_t keep_bytes
     ) except +
+    void c_mark_step "rmm_ext::trace::mark_step"() except +
     void c_finish "rmm_ext::trace::finish"() except +
 
 
@@ -76,6 +77,11 @@ cdef class TraceWriter:
 def record(bytes path, bytes description, size_t keep_bytes):
     # With the GIL held, no Python thread can fork while this has the recorder's lock.
     c_record(path, description, keep_bytes)
+
+
+def mark_step():
+    with nogil:
+        c_mark_step()
 
 
 def finish():

@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import re
@@ -152,7 +153,7 @@ def test_a_trace_of_a_process_killed_at_once(tmp_path, capsys):
     [
         (["absent"], "absent: No such file"),
         (["empty"], "empty holds no .rmmtrace file"),
-        (["notes.txt"], "notes.txt: byte 0: not an rmm_ext trace"),
+        (["notes.txt"], "notes.txt: not a PyTorch memory snapshot, and not an"),
         (["r0.rmmtrace", "-o", "r0.rmmtrace"], "names a trace"),
         (
             ["r0.rmmtrace", "-o", "notes.txt/page.html"],
@@ -188,3 +189,25 @@ def test_progress_bar_on_a_terminal(tmp_path):
     subprocess.run(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True)
     os.close(terminal)
     assert b"Reading traces" in os.read(screen, 1 << 16)
+
+
+def test_json_has_the_table_and_the_verdicts_and_nothing_else(tmp_path, capsys):
+    script = traces.Script(rank=3, pid=77, gpus={"0": {"capacity": 1024 * MIB}})
+    kept, passing = script.line(12), script.line(13)
+    for _ in range(10):
+        script.free(script.allocate(passing, 100 * MIB))
+        script.allocate(kept, 8 * MIB)
+        script.add(traces.STEP, 0)
+    path = script.write(tmp_path / "a.rmmtrace")
+
+    assert main(["report", "--json", str(tmp_path)]) == 0
+    [process] = json.loads(capsys.readouterr().out)["processes"]
+    assert list(tmp_path.iterdir()) == [path]
+    expected = {"rank": 3, "pid": 77, "gpu": "0", "verdict": "leak", "steps": 10}
+    expected |= {"peak_live_bytes": 172 * MIB, "final_live_bytes": 80 * MIB, "allocations": 20}
+    assert {key: process[key] for key in expected} == expected
+    [verdict] = process["verdicts"]
+    assert (verdict["growth_bytes_per_step"], verdict["sites"][0]["line"]) == (8 * MIB, 12)
+
+    assert main(["report", "--json", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 0
+    assert json.loads(capsys.readouterr().out) and (tmp_path / "page.html").exists()

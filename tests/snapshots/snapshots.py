@@ -1,5 +1,6 @@
 """Writes snapshots shaped as PyTorch's, and reports on them."""
 
+import base64
 import pickle
 import re
 
@@ -43,6 +44,11 @@ def write(folder, content, name="job.pickle"):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else pickle.dumps(content))
     return path
+
+
+def page_of(pickled):
+    files = b'[{"name": "snapshot.pickle", "base64": "%s"}]' % base64.b64encode(pickled)
+    return b"<!DOCTYPE html><script>const local_files = " + files + b"</script>"
 
 
 def snapshot(segments, *histories):

@@ -1,5 +1,6 @@
 """What `report` makes of the snapshots that people have."""
 
+import json
 import random
 
 import pytest
@@ -91,6 +92,13 @@ def test_no_gain_and_a_loss_are_told_too(tmp_path):
     assert "would hold 512.00 MiB (no gain)" in note(trace_of(tmp_path, *exact), "replay")
     tight = [segment(GIB, MIB)], passing(GIB, MIB)
     assert "would hold 2.00 MiB (100.0% more)" in note(trace_of(tmp_path, *tight), "replay")
+
+
+def test_a_folder_of_json_and_pages_gives_only_its_snapshots(tmp_path, capsys):
+    write(tmp_path, json.dumps(snapshot([segment(GIB, GIB)])).encode(), "rank0.json")
+    write(tmp_path, b'{"layers": 12}', "config.json")
+    for _ in range(2):  # the second time, the report's own page is there too
+        assert report(capsys, tmp_path).count("PyTorch held") == 1
 
 
 def test_streams_give_a_range(tmp_path):
@@ -188,7 +196,8 @@ def test_a_history_of_one_entry_tells_nothing_of_growth(tmp_path, capsys):
     out = report(capsys, write(tmp_path, snapshot(end, [failure(GIB, 0)])))
     assert "too large: job.pickle" in out and "a leak or a spike would look the same" in out
     whole = [entry("alloc", GIB, 300 * MIB, frames=stack(7))]
-    assert "fits: job.pickle" in report(capsys, write(tmp_path, snapshot(end, whole)))
+    out = report(capsys, write(tmp_path, snapshot(end, whole)))
+    assert "unknown: job.pickle, GPU 0: the recording shows nothing that repeats" in out
 
 
 def test_a_headline_names_a_line_if_there_is_one(tmp_path, capsys):

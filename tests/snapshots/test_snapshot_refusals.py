@@ -3,6 +3,7 @@
 import collections
 import copy
 import gzip
+import json
 import os
 import pickle
 import random
@@ -11,7 +12,7 @@ import pytest
 
 from rmm_ext._cli import main
 from rmm_ext._trace.format.reader import TraceError
-from rmm_ext._trace.snapshot import replay_snapshot, tables, unpickling
+from rmm_ext._trace.snapshot import loading, replay_snapshot, tables
 from snapshots.snapshots import (
     GIB,
     MIB,
@@ -19,6 +20,7 @@ from snapshots.snapshots import (
     entry,
     failure,
     frame,
+    page_of,
     segment,
     snapshot,
     stack,
@@ -35,7 +37,17 @@ SHARED = segment(GIB, GIB, block(GIB, MIB))
 REFUSED = {
     "empty": (b"", "is empty"),
     "text": (b"op,id\n", "not a PyTorch memory snapshot"),
-    "gzip": (gzip.compress(WHOLE), "gunzip"),
+    "gzip twice": (gzip.compress(gzip.compress(WHOLE)), "gunzip"),
+    "gzip cut": (gzip.compress(WHOLE)[:-9], "gzip file is damaged or cut short"),
+    "gzip of a global": (gzip.compress(pickle.dumps(collections.OrderedDict())), "the global"),
+    "gzip of a costly pickle": (gzip.compress(b"\x80\x04Nr\xff\xff\xff\x7f."), "more memory"),
+    "json cut": (json.dumps(GOOD).encode()[:-9], "JSON is damaged or cut short"),
+    "json nested": (b"[" * 100_000, "JSON is damaged"),
+    "json of other data": (b'{"loss": [1.0]}', "not a PyTorch memory snapshot"),
+    "other page": (b"<!doctype html><p>Hello", "without a whole snapshot"),
+    "page cut": (page_of(WHOLE)[:-60], "without a whole snapshot"),
+    "page of a global": (page_of(pickle.dumps(collections.OrderedDict())), "the global"),
+    "annotation": (GOOD | {"external_annotations": [{"stage": "END"}]}, "external_annotations"),
     "checkpoint": (b"PK\x03\x04....", "torch.save"),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cut": (WHOLE[:-9], "cut short"),
@@ -83,8 +95,14 @@ def test_the_limits(tmp_path, capsys, monkeypatch):
     path = write(tmp_path, GOOD)
     monkeypatch.setattr(tables, "MAX_ENTRIES", 4)
     assert "5 entries, and the limit is 4" in refusal(capsys, path)
-    os.truncate(path, unpickling.MAX_FILE_BYTES + 1)
+    os.truncate(path, loading.MAX_FILE_BYTES + 1)
     assert "the limit for a snapshot is 1 GiB" in refusal(capsys, path)
+
+
+def test_the_size_limit_holds_after_unpacking(tmp_path, capsys, monkeypatch):
+    path = write(tmp_path, gzip.compress(WHOLE + bytes(2 * MIB)))
+    monkeypatch.setattr(loading, "MAX_FILE_BYTES", MIB)
+    assert "it unpacks to more than that" in refusal(capsys, path)
 
 
 @pytest.mark.timeout(60)

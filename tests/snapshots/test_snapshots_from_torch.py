@@ -1,6 +1,11 @@
 """Snapshots that PyTorch's own allocator writes, against what it and our pool really held."""
 
+import gzip
+import json
+import os
+import pickle
 import random
+import re
 
 import pytest
 import torch
@@ -9,6 +14,7 @@ import rmm_ext
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._trace.snapshot import replay_snapshot
 from snapshots.snapshots import MIB, note, report
+from traces import healthy
 
 pytestmark = pytest.mark.simulated(devices=2, gib=4)
 
@@ -45,6 +51,64 @@ def test_both_figures_are_what_the_allocators_hold(tmp_path, monkeypatch, expand
     ours = rmm_ext.stats()
     assert trace.usages[0].peak.live_bytes == ours.peak_live_bytes
     assert f"would hold {format_bytes(ours.peak_held_bytes)} (" in note(trace, "replay")
+
+
+def test_each_form_that_people_pass_on_gives_the_same_report(tmp_path, capsys):
+    torch.cuda.memory._record_memory_history(stacks="python")
+    steps(tensor)
+    taken = torch.cuda.memory._snapshot()
+    forms = {
+        "a.pickle": pickle.dumps(taken),
+        "pickle.json": pickle.dumps(taken),
+        "a.json": json.dumps(taken).encode(),
+        "windows.json": json.dumps(taken, indent=1).replace("\n", "\r\n").encode("utf-16"),
+        "a.html": torch.cuda._memory_viz.trace_plot(taken).encode(),
+    }
+    forms |= {f"{name}.gz": gzip.compress(content) for name, content in forms.items()}
+    reports = set()
+    for name, content in forms.items():
+        (tmp_path / name).write_bytes(content)
+        out = report(capsys, "--json", tmp_path / name)
+        reports.add(out.replace(name, ""))
+    [out] = reports
+    assert json.loads(out)["processes"][0]["peak_held_bytes"] == torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.parametrize("warm_up", [0, 2])
+def test_would_hold_is_true_of_the_job_once_it_repeats(tmp_path, warm_up):
+    def train(steps):
+        for _ in range(steps):
+            job.train(512)
+
+    if not (child := os.fork()):  # before CUDA starts, since a process has one allocator
+        try:
+            rmm_ext.setup()
+            job = healthy.Job(layers=6)
+            train(20)
+            (tmp_path / "stats").write_text(json.dumps(vars(rmm_ext.stats())))
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    torch.cuda.memory._record_memory_history(stacks="python")
+    job = healthy.Job(layers=6)
+    train(warm_up + 1)
+    text = note(dumped(tmp_path), "replay")
+    assert ("If the job repeats" in text) == (warm_up == 0)
+    real = json.loads((tmp_path / "stats").read_text())
+    held = float(re.findall(r"(?:would hold|raises that to) (\S+) MiB", text)[-1])
+    live = float(re.findall(r"for (\S+) MiB live", text)[-1])
+    assert live * MIB == pytest.approx(real["peak_live_bytes"], rel=0.02)
+    assert held * MIB == pytest.approx(real["peak_held_bytes"], rel=0.1)
+
+
+def test_optimizer_steps_come_from_the_annotations(tmp_path, capsys):
+    torch.cuda.memory._record_memory_history(context=None)  # no stacks
+    job, kept = healthy.Job(), []
+    for _ in range(6):
+        job.train()
+        kept.append(tensor(16 * MIB))
+    dumped(tmp_path)
+    assert "grows by 16.00 MiB a step" in report(capsys, tmp_path / "job.pickle")
 
 
 def test_a_full_ring_with_streams_a_graph_and_two_devices(tmp_path):

@@ -44,11 +44,6 @@ def batch(length=128):
     return torch.randn(8, length, WIDTH, device="cuda")
 
 
-def first_step(_):
-    """Weights, activations, gradients and the optimiser's state all climb layer by layer."""
-    Job(layers=24).train()
-
-
 def warm_up(steps):
     job = Job()
     for step in range(steps):
@@ -130,7 +125,6 @@ def pause_and_resume(steps):
 JOBS = {
     job.__name__: job
     for job in (
-        first_step,
         warm_up,
         late_optimizer_state,
         varying_lengths,

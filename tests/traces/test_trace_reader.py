@@ -57,6 +57,17 @@ def test_version_2_opens_in_every_release():
     ]
 
 
+def test_version_3_opens_in_every_release():
+    # Six optimizer steps that each keep 8 MiB, by the first recorder of its version. Keep it as is.
+    trace = replay(Path(__file__).with_name("version-3.rmmtrace"))
+
+    [usage] = trace.usages
+    [leak] = usage.verdicts
+    assert (trace.complete, usage.steps.count, usage.steps.unit) == (True, 6, "optimizer step")
+    assert (leak.kind, leak.bytes, leak.growth.steps) == ("leak", 40 * MIB, 5)
+    assert leak.holders.sites[0].place == "train.py:5 in <module>"
+
+
 def played_one_by_one(events, device):
     live, held, states, failure = {}, 0, [], None
     for raw in events:
@@ -152,7 +163,7 @@ BAD_FILES = {
     "byte 0: not an rmm_ext trace": b"Thread,Time,Action\n",
     "gunzip": gzip.compress(HEADER),
     "binary mode": HEADER.replace(b"\r\n", b"\n") + GOOD,
-    "byte 12: .* version 3.* Upgrade": HEADER[:12] + struct.pack("<I", 3),
+    "byte 12: .* version 4.* Upgrade": HEADER[:12] + struct.pack("<I", 4),
     "byte 68: .* fails its checksum": HEADER + GOOD + GOOD[:-9] + b"!" + GOOD[-8:],
     "byte 68: .* whole number of events": after_a_good_event(b"123"),
     "byte 120: .* unknown kind": after_a_good_event(event(5, FREE, 1), event(5, 9, 1)),

@@ -7,7 +7,7 @@ import pytest
 
 from rmm_ext._cli import main
 from rmm_ext._trace.analysis.replay import replay
-from traces.traces import ALLOCATE, HELD, MIB, OUT_OF_MEMORY, Script
+from traces.traces import ALLOCATE, HELD, MIB, OUT_OF_MEMORY, STEP, Script
 
 WEIGHTS, ACTIVATIONS, EXTRA = 10, 20, 30  # lines
 
@@ -123,7 +123,7 @@ def test_the_first_step_of_a_hand_written_optimizer_is_no_leak(tmp_path):
     for _ in range(100):
         job.allocate(state, 10 * MIB, 2)
         job.free(job.allocate(update, 10 * MIB, 3))
-    assert rulings(job, tmp_path) == [("fits", 7)]
+    assert rulings(job, tmp_path) == [("unknown", 7)]
 
 
 def test_a_compiled_forward_pass_with_a_line_for_each_block_is_no_leak(tmp_path):
@@ -135,7 +135,7 @@ def test_a_compiled_forward_pass_with_a_line_for_each_block_is_no_leak(tmp_path)
         layer = job.line(("/tmp/torchinductor_a/graph.py", line, "call"), model, 50)
         job.allocate(layer, 20 * MIB)
         job.free(job.allocate(layer, 10 * MIB))
-    assert [ruling for ruling, _ in rulings(job, tmp_path)] == ["fits"]
+    assert [ruling for ruling, _ in rulings(job, tmp_path)] == ["unknown"]
 
 
 def test_paused_memory_does_not_fill_the_card(report):
@@ -147,7 +147,7 @@ def test_paused_memory_does_not_fill_the_card(report):
     assert "8.46 GiB (4.46 GiB of it paused or on the host)" in report(job)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_jobs_leak_only_if_they_keep_blocks(tmp_path, seed):
     rng = random.Random(seed)
     steps, period, leaks = rng.randint(40, 400), rng.choice([1, 1, 4]), seed % 2
@@ -157,6 +157,8 @@ def test_random_jobs_leak_only_if_they_keep_blocks(tmp_path, seed):
         job.free(batch)
         batch = job.allocate(job.activations, 4 * length)  # outlives its step
         job.step(length)
+        if seed % 4 < 2:
+            job.add(STEP, 0)
         if leaks and step % period == 0:
             job.allocate(job.extra, 20 * MIB)
     found = rulings(job, tmp_path, batch_size=rng.choice([1000, 1 << 20]))

@@ -7,7 +7,8 @@ import zlib
 MIB = 1 << 20
 HEADER = b"\x89RMMTRACE\r\n\n" + struct.pack("<I", 1)
 HEADER_2 = HEADER[:12] + struct.pack("<I", 2)
-ALLOCATE, FREE, OUT_OF_MEMORY, HELD = 1, 2, 3, 4
+ALLOCATE, FREE, OUT_OF_MEMORY, HELD, STEP = 1, 2, 3, 4, 6
+HEADER_3 = HEADER[:12] + struct.pack("<I", 3)
 
 
 def event(time, kind, size, address=0, *, torch=True, stream=0, device=0):
@@ -46,10 +47,10 @@ def origin_chunk(frames, node="", region=""):
 
 
 class Script:
-    """A trace of version 2, in which each event takes a millisecond and every block is sampled."""
+    """A trace of version 3, in which each event takes a millisecond and every block is sampled."""
 
     def __init__(self, **description):
-        self.parts = [HEADER_2, chunk(b"INFO", json.dumps(description).encode())]
+        self.parts = [HEADER_3, chunk(b"INFO", json.dumps(description).encode())]
         self.events = []
         self.frames = self.origins = 0
         self.weight = 1

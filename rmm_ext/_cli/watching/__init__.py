@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 from rmm_ext._cli import settings
+from rmm_ext._cli.watching import steps
 from rmm_ext._compat.pytorch import watching
 from rmm_ext._trace.format import Gpu, Process
 
@@ -39,6 +40,7 @@ class Watcher:
         if self._folder:  # `env` made it, but perhaps on another machine
             with contextlib.suppress(OSError):  # the recorder reports it
                 os.makedirs(self._folder, exist_ok=True)
+            steps.after_each(self._mark_step)
         if self._is_on:
             watching.after_selecting_device(self._note_selection)
             # A process group may start after CUDA and end before the program, as Lightning's does.
@@ -79,6 +81,10 @@ class Watcher:
         if device >= 0:
             self._selected = int(device)
 
+    def _mark_step(self) -> None:
+        if self._source and self._source.can_watch():
+            self._source.mark_step()
+
     def _restart_in_child(self) -> None:
         self._start, self._has_used_driver = time.monotonic(), False
         self._metrics = None
@@ -86,7 +92,8 @@ class Watcher:
 
     def _describe(self) -> None:
         if self._source and self._source.can_watch():
-            self._publish(self._source, self._identify(may_use_driver=self._has_used_driver))
+            process = self._identify(self._source, may_use_driver=self._has_used_driver)
+            self._publish(self._source, process)
             if self._metrics and self._has_used_driver:  # no thread in a process that may yet fork
                 self._metrics.start()
 
@@ -98,10 +105,10 @@ class Watcher:
             self._metrics = self._metrics or Metrics(self._metrics_path, source.poll)
             self._metrics.process = process
 
-    def _identify(self, *, may_use_driver: bool) -> Process:
+    def _identify(self, source: "Source", *, may_use_driver: bool) -> Process:
         from rmm_ext._cli.watching import identity
 
-        return identity.find(self._selected, may_use_driver=may_use_driver)
+        return identity.find(self._selected, source.capacity, may_use_driver=may_use_driver)
 
     def _finish(self) -> None:
         source = self._source
@@ -112,7 +119,7 @@ class Watcher:
 
         milliseconds = round((time.monotonic() - self._start) * 1000)
         stats = source.stats()
-        process = self._identify(may_use_driver=bool(stats))
+        process = self._identify(source, may_use_driver=bool(stats))
         self._publish(source, _with_totals(process, stats, milliseconds))
         if self._metrics:
             self._metrics.finish()

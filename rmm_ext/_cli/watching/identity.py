@@ -7,11 +7,14 @@ import multiprocessing
 import os
 import shlex
 import sys
+from collections.abc import Callable
 
 from rmm_ext._native import _cuda
 from rmm_ext._placement.launchers import Launch, detect, table
 from rmm_ext._placement.rank_device import choose_device
 from rmm_ext._trace.format import Gpu, Process
+
+Capacity = Callable[[int, int], int]  # from a device and its card's bytes
 
 _STARTED = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
 
@@ -19,11 +22,11 @@ _STARTED = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
 _groups: dict[int, tuple[int, int]] = {}
 
 
-def find(selected: int | None, *, may_use_driver: bool) -> Process:
+def find(selected: int | None, capacity: Capacity, *, may_use_driver: bool) -> Process:
     """The device that the program has `selected` is its own, whatever the launcher says."""
     launch = _launch()
     rank, world_size = _process_group() or (launch.rank, launch.world_size)
-    gpus = _gpus(launch) if may_use_driver else {}
+    gpus = _gpus(launch, capacity) if may_use_driver else {}
     device = _own_device(launch) if gpus and selected is None else selected
     is_alone = launch.local_rank is None or world_size == 1  # and so may use any device
     return Process(
@@ -69,7 +72,7 @@ def _own_device(launch: Launch) -> int | None:
     return None
 
 
-def _gpus(launch: Launch) -> dict[int, Gpu]:
+def _gpus(launch: Launch, capacity: Capacity) -> dict[int, Gpu]:
     try:
         uuids = tuple(map(_cuda.device_uuid, range(_cuda.device_count())))
     except RuntimeError:
@@ -79,18 +82,14 @@ def _gpus(launch: Launch) -> dict[int, Gpu]:
     if launch.launcher.binds_gpus and ranks > on_node:
         numbers = {}  # the scheduler hides the others' GPUs, so each rank has a GPU 0
     return {
-        device: Gpu(uuid, numbers.get(uuid), capacity=_capacity(device))
+        device: Gpu(uuid, numbers.get(uuid), capacity=_capacity(device, capacity))
         for device, uuid in enumerate(uuids)
     }
 
 
-def _capacity(device: int) -> int | None:
-    # Importing it would import RMM, which `--pool torch` leaves out.
-    options = getattr(sys.modules.get("rmm_ext._setup.reinitialize"), "installed", {}).get(device)
+def _capacity(device: int, capacity: Capacity) -> int | None:
     with contextlib.suppress(RuntimeError):
-        card = _cuda.total_memory(device)
-        maximum = options and options.sizes.maximum
-        return min(card, maximum.on(card)) if maximum else card
+        return capacity(device, _cuda.total_memory(device))
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from rmm_ext._base.errors import CudaError
 from rmm_ext._base.stats_record import Stats
 from rmm_ext._native import _cuda, _recorder
+from rmm_ext._setup.reinitialize import installed
 from rmm_ext._setup.stats import glance, stats, with_whole_run_peaks
 from rmm_ext._trace.format import Process, recording
 
@@ -20,10 +21,18 @@ class Pools:
         """False in the fork of a process that had started CUDA."""
         return not _cuda.forked()
 
+    def capacity(self, device: int, card_bytes: int) -> int:
+        """The card's bytes, or the pool's maximum if that is less."""
+        maximum = installed[device].sizes.maximum if device in installed else None
+        return min(card_bytes, maximum.on(card_bytes)) if maximum else card_bytes
+
     def record(self, process: Process) -> None:
         """Starts the trace, if there is to be one, or updates its description."""
         if self._destination:
             recording.record(self._destination, process)
+
+    def mark_step(self) -> None:
+        _recorder.mark_step()
 
     def stats(self) -> dict[int, Stats]:
         return _of_used_devices(stats)

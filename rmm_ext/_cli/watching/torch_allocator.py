@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.stats_record import Stats
 from rmm_ext._compat.pytorch import watching
 from rmm_ext._trace.format import OUR_POOL, TORCH_ALLOCATOR, Process
@@ -46,6 +47,9 @@ class TorchAllocator:
     def can_watch(self) -> bool:
         return os.getpid() == self._pid
 
+    def capacity(self, device: int, card_bytes: int) -> int:
+        return card_bytes
+
     def record(self, process: Process) -> None:
         with self._lock:
             if process.wall_ms is not None:  # the last description has the totals
@@ -54,6 +58,13 @@ class TorchAllocator:
                 process = replace(process, gpus=gpus)
             if self._trace:
                 self._trace.describe(process)
+
+    def mark_step(self) -> None:
+        with self._lock:
+            self._sample()
+            for device in self._stats:
+                if self._trace:
+                    self._trace.add_step(device)
 
     def stats(self) -> dict[int, Stats]:
         with self._lock:
@@ -132,8 +143,7 @@ def _read(device: int) -> dict[str, int]:
 
 
 def _allocator_name() -> str:
-    ours = sys.modules.get("rmm_ext.allocators.torch")
-    if ours is None or not ours.rmm_torch_allocator._is_active():
+    if not serves_torch():
         return TORCH_ALLOCATOR
     print(
         "rmm_ext: the program installs rmm_ext's allocator itself, in spite of `--pool torch`. "

@@ -69,10 +69,9 @@ class Recorder {
     if (!has_room()) wait_for_room(lock);
     if (state_ != State::recording) return;
 
-    // Read under the lock, so that times never go backwards in the file.
-    auto time =
-        static_cast<std::uint64_t>(std::chrono::nanoseconds(Clock::now() - origin_).count());
+    auto time = now();
     auto device = static_cast<std::uint16_t>(event.device);
+    used_.set(device);
     auto add_own_record = [&](Record::Kind kind) {
       const Request& request = event.request;
       double weight = event.sampled_bytes ? double(event.sampled_bytes) / double(request.bytes) : 0;
@@ -94,6 +93,16 @@ class Recorder {
       work_.notify_one();
   }
 
+  void add_step() {
+    std::unique_lock lock(mutex_);
+    for (std::uint16_t device = 0; device < max_devices; ++device) {
+      if (!used_.test(device)) continue;
+      if (!has_room()) wait_for_room(lock);
+      if (state_ != State::recording) return;
+      buffer_.records.push_back({now(), 0, 0, 0, device, Record::Kind::step, 1});
+    }
+  }
+
   void finish() {
     std::unique_lock lock(mutex_);
     if (state_ == State::waiting) state_ = State::stopped;
@@ -107,6 +116,11 @@ class Recorder {
 
  private:
   enum class State { waiting, recording, finishing, stopped };
+
+  // Read under the lock, so that times never go backwards in the file.
+  std::uint64_t now() const {
+    return static_cast<std::uint64_t>(std::chrono::nanoseconds(Clock::now() - origin_).count());
+  }
 
   bool has_room() const { return buffer_.records.size() + 2 <= buffer_records; }
 
@@ -185,6 +199,7 @@ class Recorder {
   std::string description_;     // empty once written
   Buffer buffer_;
   std::array<std::size_t, max_devices> held_{};
+  DeviceSet used_;
 };
 
 Recorder& recorder() {
@@ -202,6 +217,10 @@ void record(const std::string& path, const std::string& description_json, std::s
   if (in_forked_child()) return;
   recorder().describe(path, description_json, keep_bytes);
   add_listener(on_event);
+}
+
+void mark_step() {
+  if (!in_forked_child()) recorder().add_step();
 }
 
 void finish() {

@@ -11,6 +11,9 @@ namespace rmm_ext::trace {
 // Until then, `path` can change too. `keep_bytes` bounds the trace, unless it is zero.
 void record(const std::string& path, const std::string& description_json, std::size_t keep_bytes);
 
+// Marks the end of an optimizer's step, on each device that has had an event.
+void mark_step();
+
 // Writes what is buffered, marks the trace as complete, and stops for good.
 void finish();
 

@@ -11,7 +11,7 @@
 namespace rmm_ext::trace {
 
 struct [[gnu::packed]] Record {
-  enum class Kind : std::uint8_t { allocate = 1, free = 2, out_of_memory = 3, held = 4, live = 5 };
+  enum class Kind : std::uint8_t { allocate = 1, free, out_of_memory, held, live, step };
 
   std::uint64_t time_ns;
   std::uint64_t address;

@@ -12,7 +12,7 @@ extern "C" unsigned long crc32(unsigned long crc, const void* data, unsigned byt
 namespace rmm_ext::trace {
 namespace {
 
-constexpr std::uint32_t version = 2;
+constexpr std::uint32_t version = 3;
 // A chunk that is cut off is lost whole, so keep them small.
 constexpr std::size_t events_per_chunk = 4096;
 

@@ -39,10 +39,10 @@ def extended(envelope: Stretches, points: Points, blocks: Numbers, after: Indice
         for name in ("time", "torch", "other", "held"):
             added[side][name] = points[name][at[chosen]]
         added[side]["time"] = points["time"][after[chosen]]
-    return _thinned(joined(envelope, added))
+    return thinned(joined(envelope, added))
 
 
-def _thinned(envelope: Stretches) -> Stretches:
+def thinned(envelope: Stretches) -> Stretches:
     starts = _groups(envelope["start"], length(envelope))
     merged = envelope[starts]
     merged["end"] = np.append(merged["start"][1:], length(envelope))

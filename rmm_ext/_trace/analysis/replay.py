@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rmm_ext._trace.analysis import attribution, envelope, reread
+from rmm_ext._trace.analysis import attribution, envelope, kinds, reread
 from rmm_ext._trace.analysis.blocks import DeviceBatch, Indices, device_batches
 from rmm_ext._trace.analysis.envelope import Numbers
+from rmm_ext._trace.analysis.steps import StackTable, StepFinder
 from rmm_ext._trace.analysis.timeline import POINT, Points, thin
 from rmm_ext._trace.analysis.usage import Failure, Group, MemoryState, Usage
 from rmm_ext._trace.analysis.usage import Trace as Trace
 from rmm_ext._trace.analysis.verdict import Diagnosis, Evidence
-from rmm_ext._trace.format import Kind
+from rmm_ext._trace.format import Kind, Process
 from rmm_ext._trace.format.events import EVENT, Events, InMemory, Origin, Stretches, joined
 from rmm_ext._trace.format.reader import LIVE_BYTES_LIMIT, TraceError, TraceReader
 
@@ -37,12 +38,13 @@ def replay_recording(
     recording: TraceReader | InMemory, *, intervals: int = 1024, batch_size: int = 1 << 20
 ) -> Trace:
     devices: dict[int, _DeviceReplay] = {}
-    count = 0
+    stacks, count = StackTable(), 0
     for matched in device_batches(recording.batches(batch_size)):
         device, last = matched.device, count + len(matched.events) - 1
         if device not in devices:
             past = recording.past[recording.past["device"] == device]
-            devices[device] = _DeviceReplay(device, past, intervals)
+            devices[device] = _DeviceReplay(device, past, stacks, intervals)
+        stacks.update(recording.origins)
         try:
             devices[device].play(matched)
         except OverflowError:
@@ -56,8 +58,10 @@ def replay_recording(
     # Take these now, since a running job's file may grow before it is read again.
     process, complete, origins = recording.process, recording.complete, recording.origins
     usages = [devices[device].finish(origins) for device in sorted(devices)]
+    stacks.update(origins)
+    is_whole_job = complete and not process.name  # a snapshot is taken at any moment
     diagnoses = {
-        device: Diagnosis(devices.pop(device).evidence(has_blocks=not process.sample_ms), origins)
+        device: Diagnosis(devices.pop(device).evidence(process, is_whole_job), origins, stacks)
         for device in sorted(devices)
     }
     reread.answer(
@@ -69,8 +73,9 @@ def replay_recording(
 
 
 class _DeviceReplay:
-    def __init__(self, device: int, past: Stretches, intervals: int) -> None:
+    def __init__(self, device: int, past: Stretches, stacks: StackTable, intervals: int) -> None:
         self._usage = Usage(device)
+        self._steps = StepFinder(stacks, envelope.length(past))
         self._past = self._envelope = past
         self._intervals = intervals
         self._latest: Points = np.zeros(1, POINT)
@@ -109,7 +114,8 @@ class _DeviceReplay:
             )
             self._envelopes_to_failures = [last, *(self._envelopes_to_failures[1:] or [first])]
         self._envelope = envelope.extended(self._envelope, points, blocks, allocations + 1)
-        self._has_stacks |= bool(events["weight"].any())
+        self._has_stacks |= bool(events["origin"][events["weight"] > 0].any())
+        self._steps.play(matched, points, blocks)
 
         usage.peak_held_bytes = max(usage.peak_held_bytes, int(points["held"].max()))
         self._latest = points[-1:].copy()
@@ -122,6 +128,7 @@ class _DeviceReplay:
     def finish(self, origins: Sequence[Origin]) -> Usage:
         usage = self._usage
         usage.allocations = envelope.length(self._envelope)
+        usage.steps = self._steps.finish()
         usage.peak = self._peak.state(origins)
         if self._failure:
             event, live_at = self._failure
@@ -133,7 +140,7 @@ class _DeviceReplay:
             self._add_past()
         return usage
 
-    def evidence(self, *, has_blocks: bool) -> Evidence:
+    def evidence(self, process: Process, is_whole_job: bool) -> Evidence:
         size, found = self._peak.totals.live_bytes, self._peak.attribution
         if self._failure:
             event, live_at = self._failure
@@ -141,9 +148,18 @@ class _DeviceReplay:
             if origin := int(event["origin"]):
                 source = attribution.Source(origin, bool(event["is_torch"]))
                 found = attribution.with_block(found, source, int(event["bytes"]))
-        first_kept = envelope.length(self._past)
-        envelopes = self._envelope, self._envelopes_to_failures
-        return Evidence(*envelopes, first_kept, size, found, self._has_stacks, has_blocks)
+        return Evidence(
+            self._envelope,
+            self._envelopes_to_failures,
+            self._usage.steps,
+            first_kept=envelope.length(self._past),
+            worst_bytes=size,
+            worst=found,
+            has_stacks=self._has_stacks,
+            has_blocks=not process.sample_ms,
+            has_repeated=self._steps.has_repeated,
+            is_whole_job=is_whole_job,
+        )
 
     def _add_past(self) -> None:
         usage = self._usage
@@ -192,6 +208,8 @@ class _LiveBlocks:
         self._size_and_owner = history["bytes"][live] << 1 | history["is_torch"][live]
         self._stream = history["stream"][live]
         self._time = history["time"][live]
+        sampled = live[(history["weight"][live] > 0) & (history["is_torch"][live] == 1)]
+        self._sampled = history[["origin", "bytes", "weight"]][sampled].astype(kinds.BLOCK)
 
     def state(self, origins: Sequence[Origin]) -> MemoryState:
         if not self.totals.blocks:
@@ -206,4 +224,11 @@ class _LiveBlocks:
         columns = sizes, counts, owners, streams[starts], oldest
         groups = map(Group, *(column[largest].tolist() for column in columns))
         holders = attribution.break_down(self.attribution, origins)
-        return replace(self.totals, largest_groups=tuple(groups), holders=holders)
+        by_kind, modules = kinds.split(self._sampled, self.totals.live_bytes, origins)
+        return replace(
+            self.totals,
+            largest_groups=tuple(groups),
+            holders=holders,
+            kinds=by_kind,
+            modules=modules,
+        )

@@ -29,6 +29,7 @@ class CallerQuery:
     start: int
     caller_ids: Numbers  # by origin
     entries: Counter[int] = field(default_factory=Counter)
+    sizes: set[int] = field(default_factory=set)  # a single one if all blocks are alike
     latest: int = -1
 
 
@@ -71,8 +72,9 @@ def _answer_from(matched: DeviceBatch, queries: Queries) -> None:
             query.found = attribution.of_blocks(matched.history, blocks)
     end = max(query.allocation for query in queries.live) + 1
     for callers in queries.callers:
-        chosen = allocations[max(callers.start - first, 0) : end - first]
+        chosen = allocations[max(callers.start - first, 0) : max(end - first, 0)]
         chosen = chosen[matched.events["weight"][chosen] > 0]
         caller_ids = np.append(callers.latest, callers.caller_ids[matched.events["origin"][chosen]])
         callers.entries.update(caller_ids[1:][np.diff(caller_ids) != 0].tolist())
         callers.latest = int(caller_ids[-1])
+        callers.sizes.update(np.unique(matched.events["bytes"][chosen])[:2].tolist())

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from rmm_ext._trace.analysis.attribution import Breakdown
+from rmm_ext._trace.analysis.phases import Phase
+from rmm_ext._trace.analysis.steps import Steps
 from rmm_ext._trace.analysis.timeline import POINT, Points
 from rmm_ext._trace.analysis.trend import Growth
 from rmm_ext._trace.format import Process
@@ -32,6 +34,8 @@ class MemoryState:
     blocks: int = 0
     largest_groups: tuple[Group, ...] = ()
     holders: Breakdown = field(default_factory=Breakdown)
+    kinds: dict[str, int] = field(default_factory=dict)  # empty if no stack tells of any
+    modules: dict[str, int] = field(default_factory=dict)  # by the activations that they made
 
     @property
     def live_bytes(self) -> int:
@@ -50,7 +54,7 @@ class VerdictKind(enum.StrEnum):
     SPIKE = "spike"
     TOO_LARGE = "too large"
     FITS = "fits"
-    UNKNOWN = "unknown"  # too little history to tell
+    UNKNOWN = "unknown"  # too little evidence to tell
 
     @property
     def is_problem(self) -> bool:
@@ -60,15 +64,16 @@ class VerdictKind(enum.StrEnum):
 @dataclass(frozen=True)
 class Verdict:
     """`bytes` is a leak's growth, a spike's height above the usual peak, or else all that was
-    needed. `holders` has who took them."""
+    needed. `holders` has who took them, or who took the growth of an unknown verdict."""
 
     kind: VerdictKind
     bytes: int
     holders: Breakdown
-    growth: Growth | None = None  # of a leak
+    growth: Growth | None = None  # a leak's, or a rise that may be one
+    phase: Phase = Phase.UNKNOWN  # in which most of the growth was made
     usual_bytes: int = 0  # of a spike
     failed: bool = False  # it ended in a failed request
-    possible_leak_bytes: int = 0  # without stacks, a steady rise may be a leak or a single pass
+    is_settled: bool = False  # the job went on, and the level did not rise
     ended_growth: Growth | None = None  # a cache that filled, or a leak that stopped
 
 
@@ -78,6 +83,7 @@ class Usage:
 
     device: int
     allocations: int = 0
+    steps: Steps = field(default_factory=Steps)
     peak: MemoryState = MemoryState()
     peak_held_bytes: int = 0
     failures: int = 0
@@ -92,6 +98,11 @@ class Usage:
     # A snapshot may lack these.
     is_timed: bool = True  # if not, an event's time is its number, in microseconds
     has_history: bool = True
+    would_hold_bytes: int | None = None  # by our pool, for a snapshot's requests
+
+    @property
+    def worst(self) -> MemoryState:
+        return self.last_failure.state if self.last_failure else self.peak
 
     @property
     def final_live_bytes(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 SUFFIX = ".rmmtrace"
 MAGIC = b"\x89RMMTRACE\r\n\n"
-VERSION = 2
+VERSION = 3
 
 # Values of `Gpu.allocator`; any other value is the class name of an RMM resource.
 OUR_POOL = "VirtualPoolMemoryResource"
@@ -20,6 +20,7 @@ class Kind(enum.IntEnum):
     OUT_OF_MEMORY = 3
     HELD = 4
     LIVE = 5  # allocated before the events begin
+    STEP = 6  # an optimizer has finished a step
 
 
 @dataclass(frozen=True)

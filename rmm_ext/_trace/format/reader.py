@@ -28,7 +28,7 @@ TOTAL_LIMIT = 1 << 63
 
 _LARGE_FIELDS = ("wall_ms", "driver_calls", "allocations", "capacity")
 _DEVICES = frozenset(map(str, range(DEVICE_LIMIT)))
-_EVENT_BYTES = {1: 36, 2: EVENT.itemsize}  # by version; each adds fields at the end
+_EVENT_BYTES = {1: 36, 2: 44, 3: 44}  # by version; new fields go at the end
 _CHUNK_HEADER = struct.Struct("<4sIII")
 
 
@@ -228,7 +228,7 @@ class TraceReader:
         time, kind, weight = events["time"], events["kind"], events["weight"]
         before = np.concatenate([np.array([self._latest_time], np.uint64), time[:-1]])
         faults = {
-            "is of an unknown kind": (kind < Kind.ALLOCATE) | (kind > Kind.LIVE),
+            "is of an unknown kind": (kind < Kind.ALLOCATE) | (kind > Kind.STEP),
             "has an unknown owner": events["is_torch"] > 1,
             "has an unknown origin": events["origin"] >= len(self.origins),
             "has a weight out of range": ~((weight >= 0) & (weight < BYTES_LIMIT)),

@@ -37,6 +37,9 @@ class SampledTrace:
     def add_failure(self, device: int, requested_bytes: int) -> None:
         self._add(device, (Kind.OUT_OF_MEMORY, 0, requested_bytes))
 
+    def add_step(self, device: int) -> None:
+        self._add(device, (Kind.STEP, 0, 0))
+
     def finish(self) -> None:
         if self._writer:
             self._write(TraceWriter.finish)

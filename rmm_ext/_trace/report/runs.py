@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._trace.analysis.usage import Trace
@@ -18,6 +19,7 @@ class Comparison:
     headings: Sequence[str]
     lines: Sequence[Sequence[str]]
     notes: Sequence[str]
+    totals: Sequence[dict[str, Any]]  # of each run, as numbers
 
 
 def split(traces: Sequence[Trace]) -> list[Run]:
@@ -43,28 +45,39 @@ def label(index: int) -> str:
 
 
 def compare(runs: Sequence[Run]) -> Comparison:
-    def line(
-        name: str, measure: Callable[[Run], float | None], show: Callable[[float], str]
-    ) -> list[str]:
-        first, *_ = values = [measure(run) for run in runs]
+    def line(name: str, key: str, show: Callable[[float], str]) -> list[str]:
+        first, *_ = values = [total[key] for total in totals]
         ratios = ["" if not first or n is None else f"{n / first:.2f}" for n in values[1:]]
         return [name, *("unknown" if n is None else show(n) for n in values), *ratios]
 
+    totals = [_totals(run) for run in runs]
     labels = [label(index) for index in range(len(runs))]
     blanks = [""] * (len(runs) - 1)
     lines = [
-        ["Folder", *(printable(run[0].path.parent.resolve().name) for run in runs), *blanks],
-        ["Allocator", *map(_allocator, runs), *blanks],
-        line("Peak held", _peak_held, format_bytes),
-        line("Peak live", _peak_live, format_bytes),
-        line("Driver calls", _driver_calls, "{:,}".format),
-        line("Wall time", _seconds, "{:,.2f} s".format),
+        ["Folder", *(total["folder"] for total in totals), *blanks],
+        ["Allocator", *(total["allocator"] for total in totals), *blanks],
+        line("Peak held", "peak_held_bytes", format_bytes),
+        line("Peak live", "peak_live_bytes", format_bytes),
+        line("Driver calls", "driver_calls", "{:,}".format),
+        line("Wall time", "wall_seconds", "{:,.2f} s".format),
     ]
     notes = ["Peaks and time are the largest of any rank; driver calls are those of all ranks."]
     has_others = any(u.timeline["other"].any() for run in runs for t in run for u in t.usages)
     if has_others and any(map(_is_sampled, runs)):
         notes.append("Under PyTorch's allocator, other libraries' memory is not counted.")
-    return Comparison(["", *labels, *(f"{name} / A" for name in labels[1:])], lines, notes)
+    headings = ["", *labels, *(f"{name} / A" for name in labels[1:])]
+    return Comparison(headings, lines, notes, totals)
+
+
+def _totals(run: Run) -> dict[str, Any]:
+    return {
+        "folder": printable(run[0].path.parent.resolve().name),
+        "allocator": _allocator(run),
+        "peak_held_bytes": _peak_held(run),
+        "peak_live_bytes": _peak_live(run),
+        "driver_calls": _driver_calls(run),
+        "wall_seconds": _seconds(run),
+    }
 
 
 def _is_sampled(run: Run) -> bool:

@@ -46,6 +46,8 @@ def _print_statement(statement: wording.Statement) -> None:
             print(f"{'':14}called from {callers}")
     for name, size in verdict.holders.regions:
         print(f"{format_bytes(size):>12}  in region {name}")
+    for sentence in wording.makeup(row.usage.worst):
+        print(f"  {sentence}")
     if statement.cure:
         print(f"  {statement.cure}")
     print()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rmm_ext._trace.analysis.phases import phase_of
 from rmm_ext._trace.analysis.replay import replay_recording
 from rmm_ext._trace.analysis.usage import Trace, Usage, VerdictKind
 from rmm_ext._trace.format import TORCH_ALLOCATOR, Gpu, Process
@@ -12,15 +13,18 @@ from rmm_ext._trace.format.events import EVENT, Events, InMemory
 from rmm_ext._trace.format.reader import TraceError, printable
 from rmm_ext._trace.snapshot.history import History, first_time, rebuild
 from rmm_ext._trace.snapshot.limits import LimitExceeded, in_child
+from rmm_ext._trace.snapshot.loading import SOURCE, SnapshotError, load
 from rmm_ext._trace.snapshot.notes import notes
 from rmm_ext._trace.snapshot.tables import Tables, tabulate
-from rmm_ext._trace.snapshot.unpickling import SOURCE, SnapshotError, load
 
 
 def replay_snapshot(path: Path, name: str, *, intervals: int = 1024) -> Trace:
     name, tables = printable(name), _read(path)
     time_zero = first_time(list(tables.devices.values()))
-    histories = {d: rebuild(d, tables.devices.pop(d), time_zero) for d in list(tables.devices)}
+    phases = np.array([phase_of(origin) for origin in tables.origins])
+    histories = {
+        d: rebuild(d, tables.devices.pop(d), time_zero, phases) for d in list(tables.devices)
+    }
     gpus = {
         device: Gpu(allocator=TORCH_ALLOCATOR, capacity=h.capacity.bytes if h.capacity else None)
         for device, h in histories.items()

@@ -1,51 +1,84 @@
 """What our pool would hold for a snapshot's requests, by a dry run."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import numpy.typing as npt
 
 from rmm_ext._native._dry_run import DryRun
+from rmm_ext._trace.analysis.usage import Usage
 from rmm_ext._trace.format import Kind
 from rmm_ext._trace.format.events import Events
 from rmm_ext._trace.snapshot.history import History
 from rmm_ext._trace.snapshot.limits import in_child, resource_limits
+from rmm_ext._trace.snapshot.repeating import FREE, TRIM, Requests, each, numbered, repeated
 
 # A snapshot lacks the card's size. Assume a large card, on which the pool holds the most.
 _LEAST_CAPACITY = 80 << 30
 _BASE_SECONDS, _SECONDS_PER_EVENT = 5, 200e-6
 _BASE_BYTES, _BYTES_PER_EVENT = 256 << 20, 1024
-_FREE, _TRIM = -1, -2
+# The pool may grow for some steps, until a step needs no driver call.
+_TURNS, _MOST_REPEATED_REQUESTS = 20, 500_000
+_SAME_PEAK = 1.01
 
-_Requests = npt.NDArray[np.int64]  # rows of a block, its bytes or _FREE or _TRIM, and its stream
+
+@dataclass(frozen=True)
+class Peak:
+    live_bytes: int
+    # Whether a stream can take another's memory depends on timing, which no snapshot has.
+    least_held_bytes: int
+    most_held_bytes: int
 
 
 @dataclass(frozen=True)
 class Estimate:
-    # Whether a stream can take another's memory depends on timing, which no snapshot has.
-    least_held_bytes: int
-    most_held_bytes: int
+    peak: Peak  # with the last step repeated, unless that makes more bytes live
+    higher_peak: Peak | None  # if it does, as after a first step that has made optimizer state
     serves_failed_request: bool | None  # None unless the capacity at a failure is known
 
 
-def estimate(history: History, peak_bytes: int, devices: int) -> Estimate:
+def estimate(history: History, usage: Usage, devices: int) -> Estimate:
     """Raises `LimitExceeded` if the dry run takes too long. The `devices` share the base time."""
-    capacity = max(_LEAST_CAPACITY, 4 * peak_bytes)
-    return in_child(functools.partial(_estimate, history, capacity, _BASE_SECONDS / devices))
+    return in_child(functools.partial(_estimate, history, usage, _BASE_SECONDS / devices))
 
 
-def _estimate(history: History, capacity: int, base_seconds: float) -> Estimate:
-    count = len(history.events) + len(history.private_segments)
+def _estimate(history: History, usage: Usage, base_seconds: float) -> Estimate:
+    capacity = max(_LEAST_CAPACITY, 4 * usage.peak_held_bytes, 4 * usage.peak.live_bytes)
+    start, end = _last_step(history, usage)
+    turns = min(_TURNS, _MOST_REPEATED_REQUESTS // max(end - start, 1))
+    count = 2 * len(history.events) + len(history.private_segments) + turns * (end - start)
     with resource_limits(
         cpu_seconds=base_seconds + _SECONDS_PER_EVENT * count,
         memory_bytes=_BASE_BYTES + _BYTES_PER_EVENT * count,
     ):
-        requests = _requests(history, len(history.events))
-        peaks = [_peak_held(DryRun(capacity), requests)]
-        if len(np.unique(requests[:, 2])) > 1:
-            peaks.append(_peak_held(DryRun(capacity, cross_stream_reuse=False), requests))
-        return Estimate(min(peaks), max(peaks), _serves_failed_request(history))
+        once = _peak(_requests(history, len(history.events)), capacity)
+        if usage.failures or not turns:  # the job did not go on, or is long enough as it is
+            return Estimate(once, None, _serves_failed_request(history))
+        requests = repeated(_requests(history, end), len(_requests(history, start)), turns)
+        again = _peak(requests, capacity)
+        if again.live_bytes > _SAME_PEAK * once.live_bytes:
+            return Estimate(once, again, None)
+        return Estimate(Peak(*map(max, astuple(once), astuple(again))), None, None)
+
+
+def _last_step(history: History, usage: Usage) -> tuple[int, int]:
+    """Its first event and the one after its last. With fewer than two, the whole history's."""
+    allocations = np.flatnonzero(history.events["kind"] == Kind.ALLOCATE)
+    if len(usage.steps.levels) < 2 or not len(allocations):
+        return history.start, len(history.events)
+    start, end = (allocations[usage.steps.levels["low"]["allocation"][-2:]] + 1).tolist()
+    return start, end
+
+
+def _peak(requests: Requests, capacity: int) -> Peak:
+    held = [_peak_held(DryRun(capacity), requests)]
+    if len(np.unique(requests[:, 2])) > 1:
+        held.append(_peak_held(DryRun(capacity, cross_stream_reuse=False), requests))
+    made = requests[requests[:, 1] >= 0]  # in the order of their numbers
+    changes, is_free = np.maximum(requests[:, 1], 0), requests[:, 1] == FREE
+    changes[is_free] = -made[np.searchsorted(made[:, 0], requests[is_free, 0]), 1]
+    return Peak(int(np.cumsum(changes).max(initial=0)), min(held), max(held))
 
 
 def _serves_failed_request(history: History) -> bool | None:
@@ -60,7 +93,7 @@ def _serves_failed_request(history: History) -> bool | None:
     return True
 
 
-def _requests(history: History, until: int) -> _Requests:
+def _requests(history: History, until: int) -> Requests:
     """Graph pools and MemPools keep whole segments under rmm_ext too, so request the segments."""
     events, private = history.events[:until], history.private_segments
     kind, address = events["kind"], events["address"].astype(np.int64)
@@ -72,15 +105,17 @@ def _requests(history: History, until: int) -> _Requests:
         is_request &= ~is_inside | (np.arange(until) < nearest["time"])
     private = private[private["time"] < until]
 
-    sizes = np.where(kind == Kind.FREE, _FREE, events["bytes"].astype(np.int64))
-    sizes[trims := _trims(events)] = _TRIM
+    sizes = np.where(kind == Kind.FREE, FREE, events["bytes"].astype(np.int64))
+    sizes[trims := _trims(events)] = TRIM
     is_request[trims] = True
-    blocks = np.column_stack([address, sizes, events["stream"].astype(np.int64)])[is_request]
-    segments = np.column_stack([~private["address"], private["bytes"], private["stream"]])
+    streams, is_of_pass = events["stream"].astype(np.int64), history.is_of_pass[:until]
+    blocks = np.column_stack([address, sizes, streams, is_of_pass])[is_request]
+    columns = ~private["address"], private["bytes"], private["stream"], np.zeros(len(private), bool)
+    segments = np.column_stack(columns)
     order = np.argsort(np.append(np.flatnonzero(is_request), private["time"]), kind="stable")
-    requests: _Requests = np.concatenate([blocks, segments])[order]
+    requests: Requests = np.concatenate([blocks, segments])[order]
     requests[:, 2] = np.unique(requests[:, 2], return_inverse=True)[1]
-    return requests
+    return numbered(requests)
 
 
 def _trims(events: Events) -> npt.NDArray[np.intp]:
@@ -90,13 +125,12 @@ def _trims(events: Events) -> npt.NDArray[np.intp]:
     return falls[np.diff(falls, prepend=-2) > 1]
 
 
-def _peak_held(pool: DryRun, requests: _Requests) -> int:
-    for part in np.array_split(requests, len(requests) // 65536 + 1):
-        for block, size, stream in part.tolist():
-            if size == _TRIM:
-                pool.trim()
-                continue
-            pool.deallocate(block)  # also before an allocation, in case a free is missing
-            if size != _FREE:
-                pool.allocate(block, size, stream)
+def _peak_held(pool: DryRun, requests: Requests) -> int:
+    for block, size, stream, _ in each(requests):
+        if size == TRIM:
+            pool.trim()
+        elif size == FREE:
+            pool.deallocate(block)
+        else:
+            pool.allocate(block, size, stream)
     return pool.stats()["peak_held_bytes"]

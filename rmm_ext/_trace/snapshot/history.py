@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from rmm_ext._trace.analysis.envelope import Numbers
+from rmm_ext._trace.analysis.phases import Phase
 from rmm_ext._trace.format import Kind
 from rmm_ext._trace.format.events import EVENT, Events
 from rmm_ext._trace.format.reader import BYTES_LIMIT
@@ -33,6 +35,7 @@ class History:
     capacity: Capacity | None
     agrees_with_end: bool
     is_timed: bool
+    is_of_pass: npt.NDArray[np.bool_]  # by event: a forward or a backward pass made the block
 
     @property
     def has_allocations(self) -> bool:
@@ -40,7 +43,7 @@ class History:
 
     @property
     def is_too_short(self) -> bool:
-        """Whether it cannot show growth. A short history is enough if it covers the whole job."""
+        """Whether it shows only the end of the job, and so not its peak."""
         count = int((self.events["kind"] == Kind.ALLOCATE).sum())
         return count < (_LEAST_ALLOCATIONS if self.start > 1 else 1)
 
@@ -50,7 +53,8 @@ def first_time(devices: list[Device]) -> int:
     return min((int(column[column > 0].min()) for column in times), default=0)
 
 
-def rebuild(index: int, device: Device, time_zero: int) -> History:
+def rebuild(index: int, device: Device, time_zero: int, phases: Numbers) -> History:
+    """`phases` has the phase of each origin."""
     rows, end = _with_one_free_each(device.history), device.end
     older, agrees = _older_blocks(rows, end[end["action"] == Action.BLOCK])
     held = _held_bytes(rows, end)
@@ -65,11 +69,12 @@ def rebuild(index: int, device: Device, time_zero: int) -> History:
     kinds = np.full(max(Action) + 1, Kind.HELD)
     kinds[[Action.ALLOCATE, Action.FREE]] = Kind.ALLOCATE, Kind.FREE
     kinds[Action.FAIL] = Kind.OUT_OF_MEMORY
+    kinds[Action.STEP] = Kind.STEP
     events["kind"] = np.concatenate([[Kind.LIVE] * len(older), [Kind.HELD], kinds[rows["action"]]])
     events["time"][start:] = _nanoseconds(rows, time_zero)
 
     is_total = events["kind"] == Kind.HELD
-    is_block = ~is_total & (events["kind"] != Kind.OUT_OF_MEMORY)
+    is_block = np.isin(events["kind"], (Kind.LIVE, Kind.ALLOCATE, Kind.FREE))
     events["bytes"][is_block] = (
         (events["bytes"][is_block] + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
     )
@@ -79,7 +84,8 @@ def rebuild(index: int, device: Device, time_zero: int) -> History:
         _private_segments(rows, end, start),
         _capacity_at_failure(rows, held[1:], start),
     )
-    return History(events, start, private, capacity, agrees, _has_times(rows))
+    is_of_pass = np.isin(phases, (Phase.FORWARD, Phase.BACKWARD))[events["origin"]]
+    return History(events, start, private, capacity, agrees, _has_times(rows), is_of_pass)
 
 
 def _has_times(rows: Rows) -> bool:

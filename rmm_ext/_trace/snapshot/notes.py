@@ -10,7 +10,7 @@ from rmm_ext._trace.snapshot.history import History
 from rmm_ext._trace.snapshot.limits import LimitExceeded
 
 if TYPE_CHECKING:
-    from rmm_ext._trace.snapshot.estimate import Estimate
+    from rmm_ext._trace.snapshot.estimate import Peak
 
 _RECORD = "Call torch.cuda.memory._record_memory_history() before building the model"
 _NOTABLE_SHARE = 0.02
@@ -30,18 +30,26 @@ def _replay(history: History, usage: Usage, devices: int) -> str:
     try:
         from rmm_ext._trace.snapshot.estimate import estimate
 
-        ours = estimate(history, max(theirs, live), devices)
+        ours = estimate(history, usage, devices)
     except ImportError as error:  # the pool's library links to RMM's
         return f"{opening}. Not replayed: {error}"
     except LimitExceeded as error:
         return f"{opening}. The replay was given up: it {error}."
+    usage.would_hold_bytes = ours.peak.most_held_bytes
     if usage.has_history:
-        sentences = [f"{opening} at the peak; rmm_ext would hold {_amount(ours, theirs, live)}."]
+        amount = _amount(ours.peak, theirs, live)
+        sentences = [f"{opening} at the peak; rmm_ext would hold {amount}."]
+        if higher := ours.higher_peak:
+            sentences.append(
+                f"If the job repeats these requests, what they leave behind raises that to "
+                f"{format_bytes(higher.most_held_bytes)} for {format_bytes(higher.live_bytes)} "
+                "live; record a later step to compare it with PyTorch."
+            )
         sentences += _cached_at_start(history, theirs)
     else:
         sentences = [
-            f"{opening}; rmm_ext would hold {format_bytes(ours.most_held_bytes)} for those blocks "
-            "alone, and more for any earlier peak."
+            f"{opening}; rmm_ext would hold {format_bytes(usage.would_hold_bytes)} for those "
+            "blocks alone, and more for any earlier peak."
         ]
     if history.capacity:
         outcome = "have served" if ours.serves_failed_request else "also have refused"
@@ -52,7 +60,7 @@ def _replay(history: History, usage: Usage, devices: int) -> str:
     return " ".join(sentences)
 
 
-def _amount(ours: "Estimate", theirs: int, live: int) -> str:
+def _amount(ours: "Peak", theirs: int, live: int) -> str:
     bounds = sorted({ours.least_held_bytes, ours.most_held_bytes})
     text = " to ".join(map(format_bytes, bounds))
     if theirs >= live > 0:  # otherwise PyTorch's figure is inconsistent

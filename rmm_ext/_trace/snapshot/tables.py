@@ -12,8 +12,8 @@ import numpy.typing as npt
 
 from rmm_ext._trace.format.events import Origin
 from rmm_ext._trace.format.reader import BYTES_LIMIT, DEVICE_LIMIT
+from rmm_ext._trace.snapshot.loading import SMALLER, SOURCE, SnapshotError
 from rmm_ext._trace.snapshot.origins import Origins
-from rmm_ext._trace.snapshot.unpickling import SMALLER, SOURCE, SnapshotError
 
 MAX_ENTRIES = 20_000_000  # of the histories, with the segments and their blocks
 
@@ -34,6 +34,7 @@ class Action(enum.IntEnum):
     BLOCK = 7
     SEGMENT = 8
     PRIVATE_SEGMENT = 9
+    STEP = 10  # from the annotations
 
 
 _ACTIONS = {
@@ -74,11 +75,12 @@ def tabulate(snapshot: object) -> Tables:
                 ends[device].extend(row)
         except (*_WRONG_SHAPE, ValueError):
             raise _damaged(f"segments[{index}]") from None
-    devices = {}
+    devices, steps = {}, _step_times(snapshot)
     for device in range(DEVICE_LIMIT):
         name = f"device_traces[{device}]"
         entries = histories[device] if device < len(histories) else []
-        history = _checked(_history_rows(entries, origins, name), name)
+        history = _with_steps(_checked(_history_rows(entries, origins, name), name), steps)
+        _mark_backward_passes(history, origins)
         end = _checked(ends[device], f"the segments of device {device}")
         if len(history) or len(end):
             devices[device] = Device(history, end)
@@ -89,9 +91,7 @@ def _parts(snapshot: object) -> tuple[list[Any], list[list[Any]]]:
     if isinstance(snapshot, list):  # as torch.cuda.memory_snapshot() returns
         snapshot = {"segments": snapshot} if snapshot and _has_blocks(snapshot[0]) else None
     if not isinstance(snapshot, dict) or not isinstance(snapshot.get("segments"), list):
-        raise SnapshotError(
-            f"a pickle, but not a PyTorch memory snapshot: it has no segments. {SOURCE}"
-        )
+        raise SnapshotError(f"not a PyTorch memory snapshot: it has no segments. {SOURCE}")
     segments, histories = snapshot["segments"], snapshot.get("device_traces") or []
     if not isinstance(histories, list) or not all(isinstance(h, list) for h in histories):
         raise _damaged("device_traces")
@@ -107,6 +107,38 @@ def _parts(snapshot: object) -> tuple[list[Any], list[list[Any]]]:
             f"it has {count:,} entries, and the limit is {MAX_ENTRIES:,}. {SMALLER}"
         )
     return segments, histories
+
+
+def _mark_backward_passes(history: Rows, origins: Origins) -> None:
+    """Autograd's threads run no Python, so without C++ frames their allocations have no stack."""
+    is_allocation = history["action"] == Action.ALLOCATE
+    if history["origin"][is_allocation].any():
+        number = origins.numbers.setdefault(Origin(node="autograd"), len(origins.numbers))
+        history["origin"][is_allocation & (history["origin"] == 0)] = number
+
+
+def _step_times(snapshot: Any) -> npt.NDArray[np.int64]:
+    """When the steps ended, of the class of optimizer that ended a step first."""
+    annotations = snapshot.get("external_annotations") if isinstance(snapshot, dict) else None
+    try:
+        ends = [
+            (note["name"], _number(note["time_us"]))
+            for note in annotations or ()
+            if note.get("stage") == "END" and note["name"].startswith("Optimizer.step#")
+        ]
+    except _WRONG_SHAPE:
+        raise _damaged("external_annotations") from None
+    return np.unique(np.array([time for name, time in ends if name == ends[0][0]], np.int64))
+
+
+def _with_steps(history: Rows, times: npt.NDArray[np.int64]) -> Rows:
+    clock = np.maximum.accumulate(history["time"])
+    places = np.searchsorted(clock, times, side="right")
+    # Annotations can be older than the history. Of steps with no event between, one is enough.
+    is_new = (np.diff(places, prepend=0) > 0) & clock.any()
+    steps = np.zeros(is_new.sum(), ROW)
+    steps["action"], steps["time"] = Action.STEP, times[is_new]
+    return np.insert(history, places[is_new], steps) if len(steps) else history
 
 
 def _has_blocks(segment: object) -> bool:

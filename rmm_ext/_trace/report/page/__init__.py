@@ -13,6 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._trace.analysis.timeline import POINTS_PER_INTERVAL, thin
+from rmm_ext._trace.analysis.usage import VerdictKind
 from rmm_ext._trace.report import wording
 from rmm_ext._trace.report.page import flame
 from rmm_ext._trace.report.row import Row, time_unit
@@ -91,7 +92,7 @@ def chart_data(rows: Sequence[Row], charted: Sequence[Row]) -> dict[str, Any]:
                     for label in (v.growth.start, v.growth.end)
                 ]
                 for v in usage.verdicts
-                if v.growth
+                if v.growth and v.kind is VerdictKind.LEAK
             ],
             "keptFrom": usage.kept_from and seconds(usage.kept_from),
             "failures": [seconds(time) for time in usage.failure_times],
