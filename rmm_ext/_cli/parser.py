@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 
 import rmm_ext
-from rmm_ext._cli import build, doctor, env, report, run
+from rmm_ext._cli import build, doctor, env, fit, report, run
 
-_COMMANDS = {"run": run, "env": env, "doctor": doctor, "report": report, "build": build}
+_COMMANDS = {"run": run, "env": env, "doctor": doctor, "report": report, "fit": fit, "build": build}
 
 _EXAMPLES = """\
 examples:

@@ -10,7 +10,8 @@ import functools
 import re
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from . import price_list
 
@@ -48,6 +49,11 @@ def contexts() -> set[int]:
     """The devices on which this process has, or has had, a context."""
     bits = _call("contexts", ctypes.c_ulong)
     return {device for device in range(64) if bits >> device & 1}
+
+
+def processes(machine: Path) -> set[int]:
+    """The processes that have a context, or ended with one, in the folder SIMCUDA_MACHINE."""
+    return {int(path.stem) for path in machine.glob("*.usage") if any(path.read_bytes())}
 
 
 def used(device: int) -> int:
@@ -111,6 +117,11 @@ def calls(function: str) -> int:
 def driver_calls() -> int:
     """All calls to the driver and the runtime, kernel launches included."""
     return _number("driver_calls", c_long)
+
+
+def counter(name: Literal["launches", "copies_to_host"]) -> c_long:
+    """Its `value` follows the count of kernels and graphs launched, or of copies from a device."""
+    return c_long.in_dll(_library(), f"simcuda_{name}")
 
 
 def memory_seconds() -> float:

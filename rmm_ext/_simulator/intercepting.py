@@ -51,19 +51,17 @@ class _Thread(threading.local):
 
 
 class Interceptor:
-    """Computes each op or runs its CUDA kernel, and declares it to the clock and race detector."""
+    """Hands each op whose name has the prefix to `run`.
 
-    def __init__(self, *, compute: bool, declare: bool) -> None:
-        self._run: Run = Operator.run_natively
+    With `declare`, it then declares the op to the clock and the race detector.
+    """
+
+    def __init__(self, run: Run, *, declare: bool = False, prefix: str = "") -> None:
+        self._run, self._prefix = run, prefix
         self._declare = None
         self._thread = _Thread()
         self._seen: set[str] = set()
         self._libraries: dict[str, Any] = {}  # a kernel lasts as long as its library
-        if compute:
-            from . import computing
-
-            computing.prepare()
-            self._run = computing.run
         if declare:
             from . import declaring
 
@@ -89,7 +87,8 @@ class Interceptor:
         names = {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *SHARED_KERNELS}
         with overriding():
             for name in names - self._seen:
-                if name.partition(".")[0] not in NO_WORK and torch._C._dispatch_has_kernel(name):
+                is_wanted = name.startswith(self._prefix) and name.partition(".")[0] not in NO_WORK
+                if is_wanted and torch._C._dispatch_has_kernel(name):
                     self._intercept(name)
         self._seen |= names
 

@@ -67,6 +67,7 @@ class Operator:
         self.positions = {parameter.name: i for i, parameter in enumerate(self.parameters)}
         self.tags = frozenset(self.overload.tags)
         self.is_collective = self.namespace == "c10d"
+        self._keys = DispatchKeySet(getattr(DispatchKey, key))
         self._kernel = torch.library.get_kernel(qualified_name, key)
         self.out_names = [parameter.name for parameter in self.parameters if parameter.is_out]
         self._written = [(i, p.name) for i, p in enumerate(self.parameters) if p.is_write]
@@ -88,7 +89,7 @@ class Operator:
             with as_a_kernel():
                 dtype = torch.result_type(base, exponent)
                 return torch.pow(exponent.new_full((), base, dtype=dtype), exponent, **kwargs)
-        return self._kernel.call_boxed(_CUDA, *self.with_numbers_as_tensors(args), **kwargs)
+        return self._kernel.call_boxed(self._keys, *self.with_numbers_as_tensors(args), **kwargs)
 
     def written(self, args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
         return tensors_in(

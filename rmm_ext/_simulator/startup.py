@@ -7,10 +7,16 @@ from .environment import is_on
 
 def _start() -> None:
     compute, declare = is_on("compute"), is_on("clock") or is_on("races")
-    if compute or declare:
-        from .intercepting import Interceptor
+    if not (compute or declare):
+        return
+    from .intercepting import Interceptor
+    from .operators import Operator
 
-        Interceptor(compute=compute, declare=declare).start()
+    if compute:
+        from . import computing
+
+        computing.prepare()
+    Interceptor(computing.run if compute else Operator.run_natively, declare=declare).start()
 
 
 def patch(torch_cuda: ModuleType) -> None:

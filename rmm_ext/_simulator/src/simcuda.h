@@ -22,6 +22,10 @@ int simcuda_cpu_can_access(const void* pointer, size_t bytes);
 int simcuda_numa_node(const void* pointer);
 long simcuda_physical(const void* pointer);
 
+// Variables, so that a caller can read them around each of PyTorch's ops at little cost.
+extern long simcuda_launches;  // of kernels and graphs
+extern long simcuda_copies_to_host;
+
 long simcuda_calls(const char* function);
 long simcuda_driver_calls(void);
 long simcuda_memory_calls(void);

@@ -5,14 +5,23 @@ using namespace simcuda;
 
 namespace {
 
-// An A100's limits. The runtime numbers its attributes as the driver does.
+// The most that one block may ask for, from the CUDA programming guide's table of capabilities.
+int shared_memory_bytes(int capability) {
+  if (capability < 80) return 64 << 10;
+  if (capability == 80) return 163 << 10;
+  return capability >= 90 && capability < 120 ? 227 << 10 : 99 << 10;
+}
+
+// Limits that have no setting are an A100's. The runtime numbers attributes as the driver does.
 int attribute_of(const Device& device, int attribute) {
   const Settings& settings = *machine->settings;
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return 8;
+      return settings.capability / 10;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return settings.capability % 10;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-      return 108;
+      return settings.multiprocessors;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
     case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR:
       return 32;
@@ -37,7 +46,7 @@ int attribute_of(const Device& device, int attribute) {
       return 49152;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
-      return 166912;
+      return shared_memory_bytes(settings.capability);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
       return 40 << 20;
     case CU_DEVICE_ATTRIBUTE_CLOCK_RATE:
@@ -84,6 +93,7 @@ cudaDeviceProp properties_of(const Device& device) {
   p.totalGlobalMem = machine->settings->capacity;
   p.pciBusID = get(cudaDevAttrPciBusId);
   p.major = get(cudaDevAttrComputeCapabilityMajor);
+  p.minor = get(cudaDevAttrComputeCapabilityMinor);
   p.warpSize = get(cudaDevAttrWarpSize);
   p.multiProcessorCount = get(cudaDevAttrMultiProcessorCount);
   p.l2CacheSize = get(cudaDevAttrL2CacheSize);

@@ -63,6 +63,8 @@ long count_calls(Matches matches) {
 
 }  // namespace
 
+long simcuda_launches = 0, simcuda_copies_to_host = 0;
+
 unsigned long simcuda_contexts() {
   std::lock_guard guard{machine->lock};
   unsigned long bits = 0;

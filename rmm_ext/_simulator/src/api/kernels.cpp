@@ -6,7 +6,7 @@ using namespace simcuda;
 
 namespace {
 
-constexpr int resident_blocks = 2, registers = 32, threads_per_block = 1024, architecture = 80;
+constexpr int resident_blocks = 2, registers = 32, threads_per_block = 1024;
 
 struct LaunchConfiguration {
   dim3 grid, block;
@@ -76,7 +76,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {};
   out->maxThreadsPerBlock = threads_per_block;
   out->numRegs = registers;
-  out->ptxVersion = out->binaryVersion = architecture;
+  out->ptxVersion = out->binaryVersion = Settings{}.capability;
   return cudaSuccess;
 }
 

@@ -139,8 +139,8 @@ Status nvmlDeviceGetPciInfo_v3(Handle handle, Pci* pci) {
 }
 
 Status nvmlDeviceGetCudaComputeCapability(Handle, int* major, int* minor) {
-  *major = 8;
-  *minor = 0;
+  *major = Settings{}.capability / 10;
+  *minor = Settings{}.capability % 10;
   return success;
 }
 

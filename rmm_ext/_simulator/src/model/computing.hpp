@@ -22,7 +22,8 @@ inline Computations& computations() {
 // Makes a copy or fill, in its turn among a graph's computations.
 template <class Write>
 void write_bytes(size_t bytes, Write write) {
-  if (bytes > largest_real_copy && !machine->settings->compute) return;
+  const Settings& settings = *machine->settings;
+  if (!settings.compute && (bytes > largest_real_copy || !settings.copies)) return;
   auto& pending = this_thread().pending_writes;
   if (pending.empty()) return write();
   pending.push_back(write);

@@ -96,6 +96,9 @@ inline std::set<long> numbers_setting(const char* name) {
 struct Settings {
   int devices = std::min<long>(setting("SIMCUDA_DEVICES", 8), max_devices);
   size_t capacity = size_t(setting("SIMCUDA_MIB", setting("SIMCUDA_GIB", 80) << 10)) << 20;
+  int capability = setting("SIMCUDA_CAPABILITY", 80);  // 86 is compute capability 8.6
+  int multiprocessors = setting("SIMCUDA_MULTIPROCESSORS", 108);
+  bool copies = setting("SIMCUDA_COPIES", 1);
   bool lazy = setting("SIMCUDA_LAZY", 0);
   bool peer_access = setting("SIMCUDA_PEER_ACCESS", 1);
   bool virtual_memory = setting("SIMCUDA_VIRTUAL_MEMORY", 1);

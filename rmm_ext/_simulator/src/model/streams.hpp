@@ -141,10 +141,12 @@ inline void launch(Stream& stream) {
           "a kernel is launched on a stream of a device that is not current");
   require(!machine->settings->compute || this_thread().kernels_allowed, CUDA_ERROR_NOT_SUPPORTED,
           "SIMCUDA_COMPUTE computes PyTorch's own ops, and cannot run this kernel");
+  ++simcuda_launches;
   enqueue(stream);
 }
 
 inline void launch_graph(const Graph& graph, Stream& stream) {
+  ++simcuda_launches;
   enqueue(stream, [nodes = graph.nodes](Stream& target) {
     for (const auto& node : nodes) node(target);
   });

@@ -137,6 +137,7 @@ inline double copy_seconds(const Access& to, const Access& from) {
 
 inline void copy(Stream& stream, Access to, Access from) {
   if (!to.bytes) return;
+  if (mapping_at(from.start) && !mapping_at(to.start)) ++simcuda_copies_to_host;
   enqueue(
       stream,
       [to, from](Stream& target) {
