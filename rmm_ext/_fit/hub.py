@@ -16,15 +16,15 @@ _SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".yaml"
 _LARGEST_HEADER = 100_000_000  # as safetensors allows
 
 
-def _hub() -> Any:
+def _hub(part: str = "") -> Any:
     try:
-        return importlib.import_module("huggingface_hub")
+        return importlib.import_module(f"huggingface_hub{part}")
     except ImportError:
         raise FitError("--fetch needs huggingface_hub. Install it beside the job.") from None
 
 
 def _first_bytes(url: str, count: int) -> bytes:
-    utils = _hub().utils
+    utils = _hub(".utils")
     session = utils.get_session()
     headers = utils.build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
     response = session.get(url, headers=headers, timeout=60)
@@ -69,7 +69,7 @@ def _download(model: str, target: Path) -> None:
 def fetch(model: str, cache: Path) -> Path:
     """The model's folder, in the layout of Hugging Face's cache. It is downloaded once."""
     try:
-        _hub().utils.validate_repo_id(model)
+        _hub(".utils").validate_repo_id(model)
         target = cache / f"models--{model.replace('/', '--')}"
         if not target.exists():
             cache.mkdir(parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def fetch(model: str, cache: Path) -> Path:
 
 def variables(fetched: list[Path], folder: Path) -> dict[str, str]:
     """Fills the empty folder with links, so that the job sees these models over the user's own."""
-    own = Path(_hub().constants.HF_HUB_CACHE)
+    own = Path(_hub(".constants").HF_HUB_CACHE)
     entries = {path.name: path for path in (*own.glob("*--*"), *fetched)}
     for name, path in entries.items():
         (folder / name).symlink_to(path.absolute())

@@ -15,7 +15,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from rmm_ext._adaptor import cache
+from rmm_ext._base.sizes import format_bytes
 from rmm_ext._fit.cards import Card
 from rmm_ext._fit.errors import FitError
 from rmm_ext._fit.messages import Plan, Report
@@ -25,6 +28,7 @@ from rmm_ext._simulator.build import BuildError
 
 _SITE = str(Path(__file__).with_name("site"))
 _POLL_SECONDS = 0.1
+_LEAST_FREE = 0.07  # of the host's memory
 _KEPT_OUTPUT = 1 << 14
 _LEAST_BOARDS = 8  # so that a job may choose a GPU by setting CUDA_VISIBLE_DEVICES itself
 
@@ -51,7 +55,8 @@ class Outcome:
     reports: list[Report]
     status: int | None
     """None if fit ended the job."""
-    is_late: bool
+    interruption: str
+    """Why fit ended the job before it was done, if it did."""
     is_unseen: bool
     """Whether a process used a GPU and made no report."""
     seconds: float
@@ -104,6 +109,7 @@ def _order(job: Job, folder: Path) -> Order:
     variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(job.gpus)))
     if job.is_sandboxed:  # or these would retry for minutes
         variables |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
+        variables.setdefault("USE_HUB_KERNELS", "0")  # Transformers downloads them as it trains
 
     # Many launch scripts overwrite PYTHONPATH, which would drop our hooks.
     packages = sysconfig.get_path("purelib")
@@ -132,7 +138,20 @@ class _Output(threading.Thread):
         self._pipe, self._echo, self.text = pipe, echo, ""
         self.start()
 
-    def run(self) -> None:
+    def _interruption(job: Job, seconds: float, keeper: int) -> str:
+    if seconds > job.seconds:
+        return f"The job had not finished after {job.seconds:g} seconds. Raise --timeout."
+    memory = psutil.virtual_memory()
+    if memory.available < _LEAST_FREE * memory.total:
+        with contextlib.suppress(psutil.Error):
+            processes = psutil.Process(keeper).children(recursive=True)
+            held = sum(process.memory_info().rss for process in processes)
+            if held > 2 * _LEAST_FREE * memory.total:
+                return f"The job was stopped with {format_bytes(held)}: the host's memory was full."
+    return ""
+
+
+def run(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while data := os.read(self._pipe.fileno(), 1 << 16):
             self._echo(text := decoder.decode(data))
@@ -154,6 +173,19 @@ def _is_over(job: Job, reports: list[Report]) -> bool:
     return expected <= {report.rank for report in reports if report.state != "running"}
 
 
+def _interruption(job: Job, seconds: float, keeper: int) -> str:
+    if seconds > job.seconds:
+        return f"The job had not finished after {job.seconds:g} seconds. Raise --timeout."
+    memory = psutil.virtual_memory()
+    if memory.available < _LEAST_FREE * memory.total:
+        with contextlib.suppress(psutil.Error):
+            processes = psutil.Process(keeper).children(recursive=True)
+            held = sum(process.memory_info().rss for process in processes)
+            if held > 2 * _LEAST_FREE * memory.total:
+                return f"The job was stopped with {format_bytes(held)}: the host's memory was full."
+    return ""
+
+
 def run(
     job: Job,
     cancelled: threading.Event,
@@ -163,7 +195,7 @@ def run(
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="rmm-ext-fit-") as name:
         order = _order(job, Path(name).resolve())
-        shared, status, is_late = Path(order.shared), None, False
+        shared, status, interruption = Path(order.shared), None, ""
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "rmm_ext._fit.sandbox.keeper"],
             stdin=subprocess.PIPE,
@@ -180,7 +212,7 @@ def run(
                     show(reports := Report.read_all(shared))
                     if _is_over(job, reports):
                         break
-                    if is_late := time.monotonic() - start > job.seconds:
+                    if interruption := _interruption(job, time.monotonic() - start, keeper.pid):
                         break
             finally:
                 with contextlib.suppress(BrokenPipeError):
@@ -191,7 +223,7 @@ def run(
             raise FitError(_refusal((shared / REFUSAL).read_text()))
         reports = Report.read_all(shared)
         is_unseen = bool(inspection.processes(shared) - {each.pid for each in reports if each.uses_gpu})
-    return Outcome(reports, status, is_late, is_unseen, time.monotonic() - start, output.text)
+    return Outcome(reports, status, interruption, is_unseen, time.monotonic() - start, output.text)
 
 
 def _refusal(cause: str) -> str:

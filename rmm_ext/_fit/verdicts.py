@@ -16,6 +16,7 @@ _LONG_RUN = 10_000  # steps
 CAVEATS = {
     "convolution": "cuDNN's workspaces for convolutions are not counted.",
     "recurrent": "Recurrent layers ran without cuDNN, which may need twice as much.",
+    "hub kernels": "Transformers ran its own layers, and no kernels from the Hugging Face Hub.",
     "idle optimizer": "An optimizer had not taken all its steps when the job was stopped.",
     "own allocator": "The job chooses its own allocator, so both rows show that one.",
 }
@@ -81,7 +82,7 @@ def _verdict(job: Job, outcome: Outcome, fullest: Report) -> tuple[Verdict, str]
     for report in reports:
         if report.out_of_memory and not report.recovered:
             return "too large", _about(report, f"{report.out_of_memory}.")
-    if cause := _why_unfinished(job, outcome) or _why_doubtful(job, reports):
+    if cause := _why_unfinished(outcome) or _why_doubtful(job, reports):
         return "unknown", cause
     for report in reports:
         if report.out_of_memory:
@@ -96,7 +97,7 @@ def _about(report: Report, text: str) -> str:
     return text if report.world_size == 1 else f"Rank {report.rank}: {text}"
 
 
-def _why_unfinished(job: Job, outcome: Outcome) -> str:
+def _why_unfinished(outcome: Outcome) -> str:
     reports = outcome.on_gpus
     # A helper that fails and uses no GPU matters only if the job then fails too.
     matter = outcome.reports if outcome.status or not reports else reports
@@ -111,8 +112,8 @@ def _why_unfinished(job: Job, outcome: Outcome) -> str:
             "A process used a GPU out of fit's sight. fit follows PyTorch only, and only in the "
             "Python environment that rmm_ext is installed in."
         )
-    if outcome.is_late:
-        return f"The job had not finished after {job.seconds:g} seconds. Raise --timeout."
+    if outcome.interruption:
+        return outcome.interruption
     if outcome.status:
         return _describe_status(outcome.status)
     if not any(report.peak_allocated for report in reports):

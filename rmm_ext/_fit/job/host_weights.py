@@ -22,13 +22,8 @@ _PRODUCTS = ("mm", "addmm", "bmm", "convolution")
 _RULE = "large weights on the host were not filled in"
 
 _hollow: set[int] = set()  # storages
+_files: dict[int, range] = {}  # the addresses of mapped checkpoints, whose tensors are slices
 _library = torch._C._dispatch_library("IMPL", "aten", "")  # the kernels last as long as this does
-
-
-def _mark(storage: torch.UntypedStorage) -> None:
-    if storage._cdata not in _hollow:
-        _hollow.add(storage._cdata)
-        weakref.finalize(storage, _hollow.discard, storage._cdata).atexit = False
 
 
 def _is_large(tensor: Any) -> bool:
@@ -39,13 +34,18 @@ def _is_large(tensor: Any) -> bool:
 
 
 def is_hollow(tensor: Any) -> bool:
-    return _is_large(tensor) and torch._C._storage_address(tensor) in _hollow
+    if not _is_large(tensor):
+        return False
+    if torch._C._storage_address(tensor) in _hollow:
+        return True
+    return any(tensor.data_ptr() in addresses for addresses in list(_files.values()))
 
 
 def mark(tensor: Any) -> None:
     """Says that the values of this tensor, if it is large, need not be kept."""
-    if _is_large(tensor):
-        _mark(tensor.untyped_storage())
+    if _is_large(tensor) and (key := torch._C._storage_address(tensor)) not in _hollow:
+        _hollow.add(key)
+        weakref.finalize(tensor.untyped_storage(), _hollow.discard, key).atexit = False
 
 
 def _fill(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,8 @@ def _map_file(original: Callable[..., Any], filename: Any, *args: Any, **kwargs:
     storage = original(filename, *args, **kwargs)
     name = os.path.basename(os.fspath(filename))
     if name.endswith((".safetensors", ".bin", ".pth")) and "model" in name:
-        _mark(storage)
+        _files[storage._cdata] = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        weakref.finalize(storage, _files.pop, storage._cdata).atexit = False
     return storage
 
 

@@ -1,5 +1,6 @@
 """Waits for each library that needs adapting. Until then it imports none of them."""
 
+import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,8 @@ def start() -> None:
     reporter.watch_exits()
     register_post_import_hook(launching.keep_on_one_node, "torch.distributed.launcher.api")
     register_post_import_hook(_adapt_torch, "torch")
+    if os.environ.get("USE_HUB_KERNELS") == "0":
+        register_post_import_hook(lambda _: reporter.uses("hub kernels"), "kernels")
 
 
 def _adapt_torch(torch: ModuleType) -> None:

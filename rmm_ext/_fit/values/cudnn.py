@@ -3,13 +3,13 @@
 They allocate what PyTorch allocates around a call of cuDNN. cuDNN's own workspaces are left out.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rmm_ext._compat.patching import wrap
 from rmm_ext._fit.job.reporting import reporter
 from rmm_ext._simulator.operators import Operator
 
@@ -19,7 +19,7 @@ _core: Any = torch._C
 
 def install() -> None:
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        wrap(torch._VF, name, _recurrent)
+        setattr(torch._VF, name, functools.partial(_recurrent, getattr(torch._VF, name)))
     # With False, a recurrent module leaves its weights where they are.
     torch._use_cudnn_rnn_flatten_weight = lambda: False
 
