@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, default=3, metavar="N", help="optimizer steps to run; default: 3")
     add("--largest", metavar="LOW:HIGH", help="find the largest number that fits in place of {}")
     add("--json", action="store_true", help="print the answer as one JSON object")
-    add("--gpus", type=int, default=1, metavar="N", help="GPUs that the job sees; default: 1 a rank")
+    add(
+        "--gpus", type=int, default=1, metavar="N", help="GPUs that the job sees; default: 1 a rank"
+    )
     add("--ranks", metavar="LIST", help="the ranks to run, such as 0,7 or all; default: 0")
     add("--allowance", metavar="SIZE", help="memory outside PyTorch; default: 1GiB, 3GiB with NCCL")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for each run; default: 600")

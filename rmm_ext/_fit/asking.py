@@ -72,9 +72,15 @@ class _Asker:
         if roomy.peak_allocated_bytes < answer.peak_allocated_bytes:
             return answer
         extent = "what the job needs" if roomy.passes else "as far as the job got"
-        note = f"The peaks of a job that is too large are {extent} on a card of 1 TiB."
-        kept = {"verdict": answer.verdict, "cause": answer.cause, "progress": answer.progress}
-        return replace(roomy, **kept, steps=answer.steps, notes=[note, *roomy.notes], output="")
+        note = f"The peaks of a job that is too large are {extent} on a far larger card."
+        return replace(
+            answer,
+            peak_allocated_bytes=roomy.peak_allocated_bytes,
+            peak_reserved_bytes=roomy.peak_reserved_bytes,
+            contents=roomy.contents,
+            guesses=roomy.guesses,
+            notes=[note, *roomy.notes],
+        )
 
     def _try(self, number: int | None) -> Answer:
         job, outcome = self._run(self._job, number, "")

@@ -119,7 +119,10 @@ def _compile_adaptor() -> None:
     if util.find_spec("torch") is None:
         raise FitError(f"{sys.executable} has no torch. Install a CUDA build; it needs no GPU.")
     result = subprocess.run(
-        [sys.executable, "-P", "-m", "rmm_ext", "build"], capture_output=True, text=True, check=False
+        [sys.executable, "-P", "-m", "rmm_ext", "build"],
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if result.returncode:
         raise FitError(result.stderr.rpartition("error: ")[2].strip())
@@ -142,7 +145,9 @@ def answer(question: Question, pool_variables: dict[str, str]) -> int:
         shared = hub.variables(models, Path(folder)) if models else {}
         jobs = {
             "torch": replace(job, environment=trial.simulated_environment(shared), surveys=True),
-            "rmm_ext": replace(job, environment=trial.simulated_environment(shared | pool_variables)),
+            "rmm_ext": replace(
+                job, environment=trial.simulated_environment(shared | pool_variables)
+            ),
         }
         try:
             answers = asking.ask(jobs, bounds, progress)

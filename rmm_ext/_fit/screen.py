@@ -119,7 +119,10 @@ def _contents(answer: Answer) -> list[str]:
         return []
     share = contents.total / answer.peak_allocated_bytes
     lines = ["", f"What was live {'at' if share > 0.99 else f'at {share:.0%} of'} the peak:"]
-    for title, sizes, count in (("Kinds", contents.kinds, 5), ("Modules", contents.modules, _SHOWN)):
+    for title, sizes, count in (
+        ("Kinds", contents.kinds, 5),
+        ("Modules", contents.modules, _SHOWN),
+    ):
         largest = sorted(sizes.items(), key=lambda item: -item[1])[:count]
         if parts := [f"{name} {format_bytes(size)}" for name, size in largest if size]:
             lines.append(f"  {title + ':':<9}{', '.join(parts)}")

@@ -138,20 +138,7 @@ class _Output(threading.Thread):
         self._pipe, self._echo, self.text = pipe, echo, ""
         self.start()
 
-    def _interruption(job: Job, seconds: float, keeper: int) -> str:
-    if seconds > job.seconds:
-        return f"The job had not finished after {job.seconds:g} seconds. Raise --timeout."
-    memory = psutil.virtual_memory()
-    if memory.available < _LEAST_FREE * memory.total:
-        with contextlib.suppress(psutil.Error):
-            processes = psutil.Process(keeper).children(recursive=True)
-            held = sum(process.memory_info().rss for process in processes)
-            if held > 2 * _LEAST_FREE * memory.total:
-                return f"The job was stopped with {format_bytes(held)}: the host's memory was full."
-    return ""
-
-
-def run(self) -> None:
+    def run(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while data := os.read(self._pipe.fileno(), 1 << 16):
             self._echo(text := decoder.decode(data))
@@ -169,7 +156,9 @@ def _is_over(job: Job, reports: list[Report]) -> bool:
         return False
     if stepped.rank is None or job.may_add_ranks:
         return True
-    expected = {rank for rank in range(stepped.ranks_here) if job.ranks is None or rank in job.ranks}
+    expected = {
+        rank for rank in range(stepped.ranks_here) if job.ranks is None or rank in job.ranks
+    }
     return expected <= {report.rank for report in reports if report.state != "running"}
 
 
@@ -222,7 +211,9 @@ def run(
         if (shared / REFUSAL).exists():
             raise FitError(_refusal((shared / REFUSAL).read_text()))
         reports = Report.read_all(shared)
-        is_unseen = bool(inspection.processes(shared) - {each.pid for each in reports if each.uses_gpu})
+        is_unseen = bool(
+            inspection.processes(shared) - {each.pid for each in reports if each.uses_gpu}
+        )
     return Outcome(reports, status, interruption, is_unseen, time.monotonic() - start, output.text)
 
 

@@ -86,7 +86,9 @@ def _verdict(job: Job, outcome: Outcome, fullest: Report) -> tuple[Verdict, str]
         return "unknown", cause
     for report in reports:
         if report.out_of_memory:
-            return "tight", _about(report, f"{report.out_of_memory}. The job caught that and went on.")
+            return "tight", _about(
+                report, f"{report.out_of_memory}. The job caught that and went on."
+            )
     spare = job.card.capacity - max(_held_on_its_gpu(report, reports) for report in reports)
     if spare < MARGIN * job.card.capacity:
         return "tight", f"Only {format_bytes(spare)} of the card was never taken."
@@ -117,7 +119,9 @@ def _why_unfinished(outcome: Outcome) -> str:
     if outcome.status:
         return _describe_status(outcome.status)
     if not any(report.peak_allocated for report in reports):
-        return "The job put nothing on a GPU. Check that it asks for one, with a CUDA build of torch."
+        return (
+            "The job put nothing on a GPU. Check that it asks for one, with a CUDA build of torch."
+        )
     if outcome.status == 0 and any(report.state == "running" for report in reports):
         return "The command ended while one of its processes had not finished."
     if any(each.has_optimizer for each in reports) and not any(each.steps for each in reports):

@@ -34,7 +34,7 @@ def _rendezvous(_: object, url: str, rank: int = -1, size: int = -1, **__: Any) 
 
 
 def _new_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from rmm_ext._fit.values import collectives
+    from rmm_ext._fit.job.values import collectives
 
     call = inspect.signature(original).bind(*args, **kwargs)
     backend = call.arguments["backend"]
@@ -61,7 +61,9 @@ def _join(rank: int, size: int, backend: str) -> None:
     reporter.report.rank, reporter.report.world_size = rank, size
     reporter.report.ranks_here = ranks_here(size)
     if _BACKEND.upper() not in _c10d.Backend._plugins:
-        _c10d.Backend.register_backend(_BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+        _c10d.Backend.register_backend(
+            _BACKEND, _create, extended_api=True, devices=["cpu", "cuda"]
+        )
 
 
 def _create(common: Any, _options: object) -> Any:

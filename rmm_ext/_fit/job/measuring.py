@@ -53,7 +53,7 @@ class Watch:
             reporter.uses("own allocator")
         set_aside(reporter.plan.allowance)
         watching.around_resetting_statistics(self._measure_and_reset)
-        torch._C._cuda_attach_out_of_memory_observer(self._note_failure)
+        torch._C._cuda_attach_out_of_memory_observer(self._note_failure)  # type: ignore[attr-defined]
         if reporter.plan.surveys:
             torch.cuda.memory._record_memory_history("state", stacks="python")
         reporter.begin(self._measure)
@@ -100,8 +100,8 @@ class Watch:
             reporter.stop("stopped", f"it ran out of memory {_MOST_FAILURES} times")
         reporter.write()
 
-    def _note_optimizer(self, add: Callable[..., None], optimizer: Any, *args: Any) -> None:
-        add(optimizer, *args)
+    def _note_optimizer(self, add: Callable[..., None], optimizer: Any, param_group: Any) -> None:
+        add(optimizer, param_group)
         self._steps.setdefault(optimizer, 0)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
-from rmm_ext._base.sites import Frame, package_of, site_frame
+from rmm_ext._base.sites import Frame, model_frame, site_frame
 from rmm_ext._compat.patching import wrap
 from rmm_ext._fit.job.launching import launched_rank, ranks_here
 from rmm_ext._fit.messages import Plan, Report, State
@@ -20,18 +20,18 @@ _MOST_GUESSES = 1000
 
 
 def _frames(walk: Iterable[tuple[FrameType, int]]) -> list[Frame]:
-    return [Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk]
+    return [
+        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk
+    ]
 
 
 def place(frames: list[Frame] | None = None) -> str:
     """The user's line in the stack, and the line of a model or framework that it called."""
     frames = frames or _frames(traceback.walk_stack(sys._getframe()))
-    site = site_frame(frames)
-    if site is None or package_of(site.file) == "rmm_ext":
+    site, model = site_frame(frames), model_frame(frames)
+    if site is None:
         return "a backward pass"  # autograd's threads have no frames but ours
-    inner = site_frame(frames[: frames.index(site)])
-    is_library = inner and package_of(inner.file) not in ("torch", "python", "rmm_ext")
-    return f"{site}, through {inner}" if is_library else str(site)
+    return f"{site}, through {model}" if model else str(site)
 
 
 def _missing_model(error: BaseException | None) -> str | None:
@@ -41,9 +41,9 @@ def _missing_model(error: BaseException | None) -> str | None:
             break
         if type(error).__name__ in _OFFLINE_ERRORS:
             for frame, _ in traceback.walk_tb(error.__traceback__):
-                if frame.f_locals.get("repo_type") in (None, "model"):
-                    if isinstance(name := frame.f_locals.get("repo_id"), str):
-                        return name
+                name, kind = map(frame.f_locals.get, ("repo_id", "repo_type"))
+                if isinstance(name, str) and kind in (None, "model"):
+                    return name
         error = error.__cause__ or error.__context__
     return None
 

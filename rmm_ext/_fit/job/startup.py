@@ -15,16 +15,17 @@ def start() -> None:
     launching.enter_worker(reporter.plan)
     reporter.watch_exits()
     register_post_import_hook(launching.keep_on_one_node, "torch.distributed.launcher.api")
-    register_post_import_hook(_adapt_torch, "torch")
+    register_post_import_hook(adapt_torch, "torch")
     if os.environ.get("USE_HUB_KERNELS") == "0":
         register_post_import_hook(lambda _: reporter.uses("hub kernels"), "kernels")
 
 
-def _adapt_torch(torch: ModuleType) -> None:
+def adapt_torch(torch: ModuleType) -> None:
     if torch.version.cuda is None:
         print(f"rmm-ext fit: {sys.executable} has a torch without CUDA.", file=sys.stderr)
         return
-    from rmm_ext._fit.job import groups, host_weights, measuring
+    from rmm_ext._fit.job import groups, measuring
+    from rmm_ext._fit.job.values import host_weights
 
     host_weights.install()
     groups.install()
@@ -33,8 +34,10 @@ def _adapt_torch(torch: ModuleType) -> None:
 
 
 def _use_gpus(watch: Any) -> None:
-    from rmm_ext._fit.values.running import Runner
+    from rmm_ext._fit.job.values.running import Runner
+    from rmm_ext._simulator.computing.preparing import avoid_nccl
     from rmm_ext._simulator.intercepting import Interceptor
 
+    avoid_nccl()
     watch.start()
     Interceptor(Runner(watch.after_op).run, prefix="aten::").start()

@@ -44,11 +44,12 @@ class _View:
         self._mounts = _mounts()
         self._above_mounts = {parent for point in self._mounts for parent in point.parents}
         self._likely = {folder for path in likely_written for folder in (path, *path.parents)}
-        self._stage, self._numbers = stage, itertools.count()
-        self.root = stage / "root"
+        self._numbers = itertools.count()
+        self.root, self.layers = stage / "root", stage / "layers"
         room = psutil.virtual_memory().available // 2
         linux.mount("tmpfs", stage, "tmpfs", data=f"size={room}")
         self.root.mkdir()
+        self.layers.mkdir()
         linux.mount(self.root, self.root, flags=linux.BIND)  # a root must be a mount
 
     def inside(self, path: Path | str) -> Path:
@@ -84,7 +85,7 @@ class _View:
             return {path for path in known if path.parent == folder and path != folder}
 
     def _overlay(self, path: Path, target: Path) -> None:
-        upper, work = (self._stage / str(next(self._numbers)) for _ in range(2))
+        upper, work = (self.layers / str(next(self._numbers)) for _ in range(2))
         work.mkdir()
         # An overlay cannot copy another user's folder by itself, as it must for a write below.
         for folder in sorted({path, *(each for each in self._likely if path in each.parents)}):
@@ -92,7 +93,7 @@ class _View:
         lower = os.open(path, os.O_PATH)  # the options cannot hold every character of a path
         try:
             layers = f"lowerdir=/proc/self/fd/{lower},upperdir={upper.name},workdir={work.name}"
-            with contextlib.chdir(self._stage):
+            with contextlib.chdir(self.layers):
                 linux.mount("overlay", target, "overlay", data=f"{layers},userxattr")
         except OSError:
             if path in self._likely:
@@ -121,8 +122,11 @@ class _View:
         self.add(Path("/dev/shm"))
 
 
-def enter(stage: Path, shared: Path, likely_written: list[Path]) -> None:
-    """`stage` is an empty folder to build in. Only writes to the folder `shared` are real."""
+def enter(stage: Path, shared: Path, likely_written: list[Path]) -> int:
+    """`stage` is an empty folder to build in. Only writes to the folder `shared` are real.
+
+    Returns the open folder that holds all other writes.
+    """
     folder = Path.cwd()
     linux.mount("none", Path("/"), flags=linux.RECURSIVE | linux.PRIVATE)
     view = _View(stage, [folder, shared.parent, *likely_written])
@@ -131,5 +135,7 @@ def enter(stage: Path, shared: Path, likely_written: list[Path]) -> None:
             view.add(entry)
     view.add_kernel_folders()
     linux.mount(shared, view.inside(shared), flags=linux.BIND)
+    layers = os.open(view.layers, os.O_RDONLY)
     linux.change_root(view.root)
     os.chdir(folder)
+    return layers

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 import psutil
 
-from rmm_ext._fit.sandbox import files, linux
+from rmm_ext._fit.sandbox import files, holes, linux
 
 REFUSAL = "refusal"  # a file in the shared folder, which says why there is no sandbox
 _NOT_FOUND = 127
@@ -74,13 +74,14 @@ def _enter_namespaces() -> None:
 
 def _enter_sandbox(order: Order) -> None:
     _enter_namespaces()
-    files.enter(Path(order.stage), Path(order.shared), [*map(Path, order.likely_written)])
+    layers = files.enter(Path(order.stage), Path(order.shared), [*map(Path, order.likely_written)])
     for name, text in order.added_files.items():
         with contextlib.suppress(OSError):
             Path(name).write_text(text)
     linux.start_loopback()
     socket.sethostname("localhost")  # launchers look this name up, and there is no name server
     linux.drop_privileges()
+    threading.Thread(target=holes.keep_punching, args=[layers], daemon=True).start()
 
 
 def _end(status: int) -> NoReturn:

@@ -21,9 +21,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, *arguments: object, purpose: str) -> None:
-    words = [
-        os.fsencode(each) if isinstance(each, str | Path) else each for each in arguments
-    ]
+    words = [os.fsencode(each) if isinstance(each, str | Path) else each for each in arguments]
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in words]
     if getattr(_libc, name)(*words) < 0:
         number = ctypes.get_errno()

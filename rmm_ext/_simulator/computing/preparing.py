@@ -21,16 +21,21 @@ def prepare() -> None:
     cudnn.enabled = ContextProp(lambda: False, lambda _: None)
     torch.backends.mha.set_fastpath_enabled(False)  # it makes nested tensors
 
-    # nn.DataParallel calls NCCL directly.
-    torch.cuda.nccl.is_available = lambda _: False
-    core._broadcast = _broadcast
-    core._broadcast_coalesced = _broadcast_all
+    avoid_nccl()
 
     core._cuda_sleep = library.allowing_kernels()(core._cuda_sleep)
     # PyTorch crashes when the driver refuses one of these launches, so they are refused before.
     core._cuda_jiterator_compile_and_launch_kernel = _refuse_kernel
     with overriding():
         sparse.intercept(_kernels)
+
+
+def avoid_nccl() -> None:
+    """nn.DataParallel calls NCCL directly."""
+    core: Any = torch._C
+    torch.cuda.nccl.is_available = lambda _: False
+    core._broadcast = _broadcast
+    core._broadcast_coalesced = _broadcast_all
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmm_ext._fit.job import host_weights
 from rmm_ext._fit.job.reporting import place, reporter
-from rmm_ext._fit.values import guessing
-from rmm_ext._fit.values.store import Value, is_constant, is_float, store
+from rmm_ext._fit.job.values import guessing, host_weights
+from rmm_ext._fit.job.values.store import Value, is_constant, is_float, store
 from rmm_ext._simulator.operators import Operator, map_tensors, tensors_in
 
 _libc = ctypes.CDLL(None)
@@ -79,7 +78,7 @@ def _equal(_: Operator, first: Tensor, second: Tensor) -> bool:
     return True
 
 
-def _nonzero(_: Operator, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
+def _nonzero(_: Operator, mask: Tensor, *, out: Any = None) -> Tensor:
     value = store.read(mask) or guessing.constant(mask, 1, guessing.FULL)
     if value.guess:
         reporter.guess(value.guess)
@@ -105,7 +104,7 @@ def _repeat_interleave(operator: Operator, repeats: Tensor, output_size: int | N
         output_size = int(read(repeats).sum())
     result = operator.run_natively((repeats,), {"output_size": output_size})
     if value and store.has_room_for(result) and value.tensor.sum() == output_size:
-        store.write(result, Value(value.tensor.repeat_interleave(), value.guess))
+        store.write(result, Value(torch.repeat_interleave(value.tensor), value.guess))
     return result
 
 

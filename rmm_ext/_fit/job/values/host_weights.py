@@ -14,6 +14,7 @@ import torch
 
 from rmm_ext._compat.patching import wrap
 from rmm_ext._fit.job.reporting import reporter
+from rmm_ext._fit.job.values.store import storage_of
 from rmm_ext._simulator.operators import Operator, overriding, tensors_in
 
 _LEAST = 1 << 16  # elements
@@ -23,7 +24,9 @@ _RULE = "large weights on the host were not filled in"
 
 _hollow: set[int] = set()  # storages
 _files: dict[int, range] = {}  # the addresses of mapped checkpoints, whose tensors are slices
-_library = torch._C._dispatch_library("IMPL", "aten", "")  # the kernels last as long as this does
+_library: Any = torch._C._dispatch_library(
+    "IMPL", "aten", ""
+)  # the kernels last as long as this does
 
 
 def _is_large(tensor: Any) -> bool:
@@ -36,14 +39,14 @@ def _is_large(tensor: Any) -> bool:
 def is_hollow(tensor: Any) -> bool:
     if not _is_large(tensor):
         return False
-    if torch._C._storage_address(tensor) in _hollow:
+    if storage_of(tensor) in _hollow:
         return True
     return any(tensor.data_ptr() in addresses for addresses in list(_files.values()))
 
 
 def mark(tensor: Any) -> None:
     """Says that the values of this tensor, if it is large, need not be kept."""
-    if _is_large(tensor) and (key := torch._C._storage_address(tensor)) not in _hollow:
+    if _is_large(tensor) and (key := storage_of(tensor)) not in _hollow:
         _hollow.add(key)
         weakref.finalize(tensor.untyped_storage(), _hollow.discard, key).atexit = False
 

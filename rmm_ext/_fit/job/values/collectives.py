@@ -16,8 +16,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._distributed_c10d import _create_work_from_future
 
 from rmm_ext._fit.job.reporting import reporter
-from rmm_ext._fit.values import guessing, reading
-from rmm_ext._fit.values.store import Value, is_float, is_small, store
+from rmm_ext._fit.job.values import guessing, reading
+from rmm_ext._fit.job.values.store import Value, is_float, is_small, store
 from rmm_ext._simulator.operators import Operator, as_a_kernel, overriding, tensors_in
 
 _SUMMED = {"allreduce_", "allreduce_coalesced_", "reduce_", "reduce_scatter_"}
@@ -27,7 +27,9 @@ _FROM_OTHERS = {"scatter_", "recv_any_source_"}
 _FLATTENED = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}
 _POLL_SECONDS = 0.02
 
-_library = torch._C._dispatch_library("IMPL", "c10d", "")  # the kernels last as long as this does
+_library: Any = torch._C._dispatch_library(
+    "IMPL", "c10d", ""
+)  # the kernels last as long as this does
 _messages: Counter[str] = Counter()
 
 
@@ -90,7 +92,9 @@ def _letter(tensor: Tensor, group: Any, sender: int, receiver: int | None) -> Pa
     members = torch.distributed.get_process_group_ranks(group)
     route = f"{group.group_name}-{members[sender]}-{receiver}"
     _messages[route] += 1
-    is_running = reporter.plan.runs(members[sender]) and members[sender] < reporter.report.ranks_here
+    is_running = (
+        reporter.plan.runs(members[sender]) and members[sender] < reporter.report.ranks_here
+    )
     return Path(reporter.plan.folder, f"{route}-{_messages[route]}.pt") if is_running else None
 
 

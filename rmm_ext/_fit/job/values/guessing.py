@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rmm_ext._fit.job.reporting import place
-from rmm_ext._fit.values.store import Value, is_float, is_small, store
+from rmm_ext._fit.job.values.store import Value, is_float, is_small, store
 from rmm_ext._simulator.operators import Arguments, Keywords, Operator
 
 FINITE = "nothing is NaN or infinite"
@@ -26,7 +26,9 @@ DISTINCT = "unknown values all differ"
 SAME_RANKS = "every rank has the same values"
 
 _HUGE = 100
-_FIRST_INDEX = 0.381  # of the choices: special tokens lie at the ends of a vocabulary, or its middle
+_FIRST_INDEX = (
+    0.381  # of the choices: special tokens lie at the ends of a vocabulary, or its middle
+)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 _guessed_at: Counter[str] = Counter()

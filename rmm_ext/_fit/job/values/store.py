@@ -22,6 +22,9 @@ _AFTER_KERNEL = "a kernel outside PyTorch's ops did not change it"
 _UNWRITTEN = "the parts that were not computed are zero"
 
 
+storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
 class Value(NamedTuple):
     tensor: Tensor
     """On the CPU. A constant is one element that is expanded, so it may have any size."""
@@ -75,7 +78,7 @@ class Store:
         self._launches_seen = self._launches.value
 
     def _entry(self, tensor: Tensor) -> _Entry | None:
-        key = torch._C._storage_address(tensor)
+        key = storage_of(tensor)
         entry = self._entries.get(key)
         if entry and entry.fetch:
             self._entries.pop(key, None)
@@ -120,7 +123,7 @@ class Store:
 
     def forget(self, tensor: Tensor) -> None:
         if tensor.is_cuda and tensor.numel():
-            self._entries.pop(torch._C._storage_address(tensor), None)
+            self._entries.pop(storage_of(tensor), None)
 
     def mark_rare(self, mask: Tensor) -> None:
         self._put(mask, _Entry(self._outside_launches, is_rare=True))
@@ -172,7 +175,7 @@ class Store:
         return entry
 
     def _put(self, tensor: Tensor, entry: _Entry) -> None:
-        key = torch._C._storage_address(tensor)
+        key = storage_of(tensor)
         if key not in self._watched:
             self._watched.add(key)
             weakref.finalize(tensor.untyped_storage(), self._drop, key).atexit = False

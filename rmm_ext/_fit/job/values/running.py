@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmm_ext._fit.job import host_weights
-from rmm_ext._fit.values import cudnn, guessing, reading
-from rmm_ext._fit.values.store import Value, is_constant, is_float, is_small, store
+from rmm_ext._fit.job.values import cudnn, guessing, host_weights, reading
+from rmm_ext._fit.job.values.store import Value, is_constant, is_float, is_small, store
 from rmm_ext._simulator import inspection
 from rmm_ext._simulator.computing.kernels import kernel_for
 from rmm_ext._simulator.operators import (
@@ -31,7 +30,9 @@ _FILLS |= {"_foreach_zero_", "_foreach_copy_"}
 # Given constants, these give a constant, as pointwise ops do.
 _KEEP_CONSTANTS = {"fill_", "zero_", "all", "any", "max", "min", "amax", "amin"}
 # What a library says when it cannot start on the simulator, or the simulator lacks a call.
-_UNSUPPORTED = re.compile(r"cufft|cusolver|cusparse|cudnn|cublas|cutlass|CUDA (driver )?error", re.I)
+_UNSUPPORTED = re.compile(
+    r"cufft|cusolver|cusparse|cudnn|cublas|cutlass|CUDA (driver )?error", re.I
+)
 _NOTABLE_BYTES = 1 << 16
 
 
@@ -154,7 +155,9 @@ class Runner:
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         is_pointwise = torch.Tag.pointwise in operator.tags or operator.family in _KEEP_CONSTANTS
         if not is_random and is_pointwise and all(map(is_constant, hosts.values())):
-            hosts = {key: host.as_strided([1] * host.dim(), host.stride()) for key, host in hosts.items()}
+            hosts = {
+                key: host.as_strided([1] * host.dim(), host.stride()) for key, host in hosts.items()
+            }
             shapes = {id(tensor): [1] * tensor.dim() for tensor in targets}
         elif all(map(is_small, inputs)) and all(map(store.has_room_for, outputs)):
             shapes = {id(tensor): list(tensor.shape) for tensor in targets}
@@ -167,11 +170,15 @@ class Runner:
             if id(tensor) in hosts:
                 hosts[id(tensor)] = hosts[id(tensor)].clone()
             else:
-                hosts[id(tensor)] = torch.empty(shapes[id(tensor)], dtype=tensor.dtype, device="cpu")
+                hosts[id(tensor)] = torch.empty(
+                    shapes[id(tensor)], dtype=tensor.dtype, device="cpu"
+                )
         try:
             results = self._on_host(operator, args, kwargs, hosts, is_random=is_random)
             pairs = zip(outputs, results, strict=True)
-            return [Value(_healthy(host, guess).expand(tensor.shape), guess) for tensor, host in pairs]
+            return [
+                Value(_healthy(host, guess).expand(tensor.shape), guess) for tensor, host in pairs
+            ]
         except (RuntimeError, IndexError, ValueError, TypeError):  # no CPU kernel, or a bad guess
             return None
 
@@ -237,6 +244,7 @@ def _guess(operator: Operator, args: Arguments, kwargs: Keywords, outputs: list[
         store.write(args[1], guessing.constant(args[1], 0, guessing.FINITE))
     elif operator.family == "nll_loss_forward" and outputs[0].numel() == 1:
         store.write(outputs[0], guessing.untrained_loss(outputs[0], args[0].shape[-1]))
-    elif (rule := guessing.RULES.get(operator.family)) and outputs[-1].numel():
-        if value := rule(guessing.Call(operator, args, kwargs, outputs[-1])):
+    elif operator.family in guessing.RULES and outputs[-1].numel():
+        call = guessing.Call(operator, args, kwargs, outputs[-1])
+        if value := guessing.RULES[operator.family](call):
             store.write(outputs[-1], value)

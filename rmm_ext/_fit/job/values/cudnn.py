@@ -84,7 +84,9 @@ def _batch_norm_backward(_: Operator, x: Tensor, grad: Tensor, *args: Any) -> An
     return aten.native_batch_norm_backward(grad, x, *statistics, True, epsilon, [True] * 3)
 
 
-def _attention(_: Operator, query: Tensor, key: Tensor, value: Tensor, *args: Any, **__: Any) -> Any:
+def _attention(
+    _: Operator, query: Tensor, key: Tensor, value: Tensor, *args: Any, **__: Any
+) -> Any:
     _bias, keeps_log_sums, *_rest = args
     batch, heads, length, width = query.shape
     if value.shape[-1] == width:
