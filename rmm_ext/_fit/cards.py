@@ -23,15 +23,15 @@ def _card(name: str, gib: float, capability: int, multiprocessors: int) -> Card:
 
 
 # The capacities are those that PyTorch's out-of-memory errors give on these cards. They vary a
-# little with the driver, and these are at the low end.
+# little with the driver.
 CARDS = (
-    _card("A100", 79.14, 80, 108),
+    _card("A100", 79.15, 80, 108),
     _card("A100-40GB", 39.38, 80, 108),
-    _card("H100", 79.10, 90, 132),
+    _card("H100", 79.18, 90, 132),
     _card("H200", 139.72, 90, 132),
     _card("B200", 178.35, 100, 148),
     _card("L4", 21.95, 89, 58),
-    _card("L40S", 44.32, 89, 142),
+    _card("L40S", 44.39, 89, 142),
     _card("RTX 3090", 23.56, 86, 82),
     _card("RTX 4090", 23.52, 89, 128),
     _card("T4", 14.56, 75, 40),

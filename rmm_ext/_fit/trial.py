@@ -82,7 +82,9 @@ def simulated_environment(variables: dict[str, str]) -> dict[str, str]:
         result = environment.with_simulator(own, cache=cache_folder("simulator"), copies=False)
     except BuildError as error:
         raise FitError(error) from None
-    return result | {"PYTHONPATH": f"{_SITE}:{result['PYTHONPATH']}", "PYTHONUNBUFFERED": "1"}
+    for name in ("PATH", "PYTHONPATH"):
+        result[name] = f"{_SITE}:{result.get(name, os.defpath)}"
+    return result | {"PYTHONUNBUFFERED": "1"}
 
 
 def _order(job: Job, folder: Path) -> Order:

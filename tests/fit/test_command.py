@@ -23,8 +23,8 @@ TRAINING = """
 
 def test_a_job_that_fits_is_measured_stopped_and_changes_nothing(fit, tmp_path):
     (tmp_path / "best.pt").write_text("precious")
-    # As many launch scripts do, this overwrites PYTHONPATH.
-    command = ["sh", "-c", "PYTHONPATH=. python job.py 32"]
+    # As many launch scripts do, this counts the GPUs and overwrites PYTHONPATH.
+    command = ["sh", "-c", "test $(nvidia-smi -L | wc -l) = 1 && PYTHONPATH=. python job.py 32"]
     result = fit("--gpu", "L4", "--json", "--", *command, script=TRAINING)
     assert result.returncode == 0, result.stdout
     for allocator in ("torch", "rmm_ext"):
