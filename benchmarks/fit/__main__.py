@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks.fit import cases
 from benchmarks.fit.running import Run, fit
@@ -34,6 +35,11 @@ def _run(options: str, command: str, folder: Path) -> Run:
     return fit(words, ["sh", "-c", command.format(**_SCRIPTS)], folder)
 
 
+def _under_torch(case: cases.Peak | cases.Account, checkouts: Path) -> Any:
+    run = _run(f"{case.options} --torch-only", case.command, checkouts / case.folder)
+    return run.answer["torch"]
+
+
 def _link(path: str) -> str:
     name = path.partition("/")[2].replace("/issues/", " #")
     return f"[{name}](https://github.com/{path})"
@@ -42,7 +48,7 @@ def _link(path: str) -> str:
 def _peaks(checkouts: Path) -> Iterator[Row]:
     yield ["Program", "Source", "Its torch", "Peak", "Published", "Simulated", "Off by"], True
     for case in cases.PEAKS:
-        answer = _run(case.options, case.command, checkouts / case.folder).answer["torch"]
+        answer = _under_torch(case, checkouts)
         found = answer[f"peak_{case.figure}_bytes"]
         error = found / case.bytes - 1
         is_met = abs(error) <= _TOLERANCE and answer["verdict"] != "unknown"
@@ -54,7 +60,7 @@ def _peaks(checkouts: Path) -> Iterator[Row]:
 def _accounts(checkouts: Path) -> Iterator[Row]:
     yield ["Job", "Report", "Card", "On the card", "Simulated peak", "Verdict"], True
     for case in cases.ACCOUNTS:
-        answer = _run(case.options, case.command, checkouts / case.folder).answer["torch"]
+        answer = _under_torch(case, checkouts)
         expected = ("too large",) if case.ran_out else ("fits", "tight")
         cells = [case.name, _link(case.issue), case.options.split()[1]]
         cells += [

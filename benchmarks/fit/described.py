@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -21,8 +22,7 @@ def _input(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def _mlp(batch: int, activation: str) -> None:
-    import transformers
-
+    transformers: Any = import_module("transformers")
     config = transformers.LlamaConfig(hidden_act=activation)
     layer = transformers.models.llama.modeling_llama.LlamaMLP(config).cuda().bfloat16()
     x = _input(batch, 8192, _WIDTH, dtype=torch.bfloat16)
@@ -76,10 +76,9 @@ def _resnet() -> None:
 
 
 def _gpt2(batch: int) -> None:
-    import transformers
-
+    transformers: Any = import_module("transformers")
     config = transformers.GPT2Config(attn_implementation="eager")  # as in 2019 and 2020
-    model: Any = transformers.GPT2LMHeadModel(config)
+    model = transformers.GPT2LMHeadModel(config)
     optimizer = torch.optim.AdamW(model.cuda().parameters(), foreach=False)
     while True:
         tokens = torch.randint(50257, (batch, 1024)).cuda()

@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for each run; default: 600")
     about = "get a Hugging Face model's small files and shapes, without its weights"
     add("--fetch", action="append", default=[], metavar="MODEL", help=about)
+    about = "leave out rmm_ext's allocator, which halves the work; the status follows PyTorch's"
+    add("--torch-only", action="store_true", help=about)
     add("--show-output", action="store_true", help="copy what the job prints to stderr")
     about = "let the job write real files and reach other hosts"
     add("--no-sandbox", dest="sandbox", action="store_false", help=about)

@@ -37,6 +37,7 @@ class Question:
     timeout: float
     fetch: list[str]
     sandbox: bool
+    torch_only: bool
     show_output: bool
     json: bool
 
@@ -116,8 +117,6 @@ def _job(question: Question) -> trial.Job:
 
 def _compile_adaptor() -> None:
     """In the sandbox, each run would compile it again."""
-    if util.find_spec("torch") is None:
-        raise FitError(f"{sys.executable} has no torch. Install a CUDA build; it needs no GPU.")
     result = subprocess.run(
         [sys.executable, "-P", "-m", "rmm_ext", "build"],
         capture_output=True,
@@ -132,23 +131,26 @@ def answer(question: Question, pool_variables: dict[str, str]) -> int:
     """Prints the answer, and returns the exit status. The variables put a job on our pool."""
     job = _job(question)
     bounds = _bounds(question.largest, job.command)
-    progress = Progress(echoed="rmm_ext" if question.show_output else None)
+    if util.find_spec("torch") is None:
+        raise FitError(f"{sys.executable} has no torch. Install a CUDA build; it needs no GPU.")
+    deciding = "torch" if question.torch_only else "rmm_ext"
+    progress = Progress(echoed=deciding if question.show_output else None)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that our folders are removed
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="rmm-ext-fit-") as folder:
         progress.say("preparing the simulator; the first time, this compiles for a minute or two")
-        _compile_adaptor()
+        if not question.torch_only:
+            _compile_adaptor()
         models = []
         for model in question.fetch:
             progress.say(f"fetching the small files of {model}")
             models.append(hub.fetch(model, trial.cache_folder("models")))
         shared = hub.variables(models, Path(folder)) if models else {}
-        jobs = {
-            "torch": replace(job, environment=trial.simulated_environment(shared), surveys=True),
-            "rmm_ext": replace(
-                job, environment=trial.simulated_environment(shared | pool_variables)
-            ),
-        }
+        environment = trial.simulated_environment(shared)
+        jobs = {"torch": replace(job, environment=environment, surveys=True)}
+        if not question.torch_only:
+            environment = trial.simulated_environment(shared | pool_variables)
+            jobs["rmm_ext"] = replace(job, environment=environment)
         try:
             answers = asking.ask(jobs, bounds, progress)
         finally:
@@ -157,4 +159,4 @@ def answer(question: Question, pool_variables: dict[str, str]) -> int:
         print(json.dumps(screen.as_json(job.card, answers, has_largest=bool(bounds)), indent=2))
     else:
         print(screen.as_screen(job.card, answers, has_largest=bool(bounds)))
-    return _STATUSES[answers["rmm_ext"].verdict]
+    return _STATUSES[answers[deciding].verdict]

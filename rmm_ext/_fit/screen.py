@@ -21,6 +21,10 @@ _NOT_SEEN = (
 )
 
 
+def _deciding(answers: dict[str, Answer]) -> Answer:
+    return answers.get("rmm_ext", answers["torch"])
+
+
 def _merged(answers: dict[str, Answer], name: str) -> list[str]:
     return [*dict.fromkeys(each for answer in answers.values() for each in getattr(answer, name))]
 
@@ -53,12 +57,12 @@ def as_json(card: Card, answers: dict[str, Answer], *, has_largest: bool) -> dic
             "lines": contents.lines,
         },
         "guesses": _merged(answers, "guesses"),
-        "not_seen": _not_seen(answers["rmm_ext"]),
+        "not_seen": _not_seen(_deciding(answers)),
     }
 
 
 def as_screen(card: Card, answers: dict[str, Answer], *, has_largest: bool) -> str:
-    ours = answers["rmm_ext"]
+    ours = _deciding(answers)
     lines = _paragraph(
         f"Simulated {card.name}: {format_bytes(card.capacity)}, of which "
         f"{format_bytes(ours.allowance_bytes)} is the allowance for memory outside PyTorch."

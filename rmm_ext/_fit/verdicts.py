@@ -1,5 +1,6 @@
 """From a run's outcome to a verdict. Whatever leaves a doubt makes it "unknown", never "fits"."""
 
+import re
 import signal
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +13,8 @@ Verdict = Literal["fits", "tight", "too large", "unknown"]
 
 MARGIN = 0.1  # of the card: with less to spare, what is not modelled could decide
 _LONG_RUN = 10_000  # steps
+_TRACEBACK = "Traceback (most recent call last):"
+_IGNORED = re.compile(r"Exception ignored.*\n.*")  # as Python reports an error in a destructor
 
 CAVEATS = {
     "convolution": "cuDNN's workspaces for convolutions are not counted.",
@@ -56,6 +59,7 @@ def judge(job: Job, outcome: Outcome) -> Answer:
     if fullest.growth >= 1 << 20:
         notes.append(f"Each step left {format_bytes(fullest.growth)} more behind.")
     has_failed = outcome.status or any(report.state == "failed" for report in reports)
+    has_failed = has_failed or _ended_on_an_error(outcome)
     return Answer(
         verdict,
         cause,
@@ -126,7 +130,14 @@ def _why_unfinished(outcome: Outcome) -> str:
         return "The command ended while one of its processes had not finished."
     if any(each.has_optimizer for each in reports) and not any(each.steps for each in reports):
         return "The job made an optimizer, and ended before its first step."
+    if _ended_on_an_error(outcome):
+        return "The job printed a traceback and then ended, so it may have skipped its work."
     return ""
+
+
+def _ended_on_an_error(outcome: Outcome) -> bool:
+    """Many jobs log an error and exit with 0."""
+    return outcome.status == 0 and _TRACEBACK in _IGNORED.sub("", outcome.output)
 
 
 def _hint(cause: str) -> str:
@@ -167,6 +178,8 @@ def _why_doubtful(job: Job, reports: list[Report]) -> str:
             step = report.steps + room // report.growth + 1
             text = f"Live memory grows in each step, and would fill the card by step {step}."
             return _about(report, f"{text} If the growth stops, raise --steps to show that.")
+        if report.state == "stepped" and report.steps == 1 and report.peak_allocated > room:
+            return "The first step runs without the optimizer's state. Give --steps 2 or more."
         if "recurrent" in report.features and report.peak_allocated > room:
             return "Recurrent layers cannot be sized closely enough for a card that is this full."
     return ""

@@ -52,11 +52,10 @@ def test_a_job_that_hides_its_failure_is_too_large_and_its_need_is_shown(fit):
         except RuntimeError:
             pass
     """
-    result = fit("--gpu", "6GiB", "--allowance", "2GiB", "job.py", script=script)
+    result = fit("--gpu", "6GiB", "--allowance", "2GiB", "--torch-only", "job.py", script=script)
     assert result.returncode == 3
-    for allocator in ("PyTorch", "rmm_ext"):
-        (row,) = (line for line in result.stdout.splitlines() if line.startswith(allocator + " "))
-        assert row.split()[1:5] == ["too", "large", "5.00", "GiB"]
+    (row,) = (line for line in result.stdout.splitlines() if line.startswith(("PyT", "rmm_ext")))
+    assert row.split()[:5] == ["PyTorch", "too", "large", "5.00", "GiB"]
     assert "A request for 1.00 GiB failed at job.py:3" in result.stdout
 
 

@@ -8,6 +8,8 @@ from rmm_ext._fit.trial import Job, Outcome
 from rmm_ext._fit.verdicts import judge
 
 GIB = 1 << 30
+LOGGED = "Traceback (most recent call last):\n  File ...\nOSError: no data\n"
+IGNORED = f"Exception ignored in: <function __del__>\n{LOGGED}"
 JOB = Job([], cards.find("20GiB"), 1, 3, [0], True, GIB, GIB, 60, True, {}, False)
 
 
@@ -17,8 +19,8 @@ def process(gib=5, **changes):
     return Report(1, **healthy | sizes | {"started": 0, "updated": 9} | changes)
 
 
-def answer(*reports, status=None, interruption="", is_unseen=False):
-    return judge(JOB, Outcome(list(reports), status, interruption, is_unseen, 1, ""))
+def answer(*reports, status=None, interruption="", is_unseen=False, output=""):
+    return judge(JOB, Outcome(list(reports), status, interruption, is_unseen, 1, output))
 
 
 @pytest.mark.parametrize(
@@ -30,6 +32,11 @@ def answer(*reports, status=None, interruption="", is_unseen=False):
         (answer(process(12), process(12, started=10, updated=20)), "fits", ""),
         (answer(process(12), process(12, gpu="another")), "fits", ""),
         (answer(process(growth=512)), "fits", ""),
+        (answer(process(steps=1)), "fits", ""),
+        (answer(process(), output=LOGGED), "fits", ""),
+        (answer(process(state="ended"), status=0, output=IGNORED), "fits", ""),
+        (answer(process(state="ended"), status=0, output=LOGGED), "unknown", "traceback"),
+        (answer(process(12, steps=1)), "unknown", "--steps 2"),
         (answer(process(18)), "tight", "Only 1.00 GiB"),
         (answer(process(out_of_memory="It failed", recovered=True)), "tight", "caught"),
         (

@@ -92,6 +92,14 @@ def test_a_git_url(source, tmp_path):
     package, rmm, _ = environment.use(torch=True)
     assert package.is_relative_to(environment.site)
     assert rmm.is_relative_to(environment.site)
+    environment.fit()
+
+
+def test_fit_from_the_wheel(wheel, tmp_path):
+    environment = Environment(tmp_path)
+    environment.pip("install", "--no-index", "--no-deps", wheel)
+    environment.borrow_packages()
+    environment.fit()
 
 
 def test_an_editable_install(source, tmp_path):

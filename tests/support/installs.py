@@ -28,6 +28,16 @@ print(json.dumps({"package": rmm_ext.__file__, "rmm": rmm.__file__, "release": r
                   "resource": stats.resource, "live": stats.live_bytes}))
 """
 
+TRAINING = """
+import torch
+
+layer = torch.nn.Conv2d(3, 64, 3).cuda()
+optimizer = torch.optim.Adam(layer.parameters())
+while True:
+    layer(torch.empty(256, 3, 130, 130, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+
 
 def snapshot(folder):
     """A git repository of the checkout's files as they are now, without its build output."""
@@ -70,3 +80,15 @@ class Environment:
         assert found["live"] == (8192 if torch else 4096)
         assert "doctor" in run([self.folder / "bin/rmm-ext", "--help"], **options).stdout
         return Path(found["package"]), Path(found["rmm"]), found["release"]
+
+    def fit(self):
+        """Runs `rmm-ext fit` with no driver, on a simulator that it compiles from what it ships."""
+        (self.folder / "train.py").write_text(TRAINING)
+        cache = self.folder / "cache"
+        command = [self.folder / "bin/rmm-ext", "fit", "--gpu", "l4", "--json", "train.py"]
+        variables = no_driver() | {"RMM_EXT_CACHE_DIR": cache}
+        answer = json.loads(run(command, cwd=self.folder, env=variables, timeout=1500).stdout)
+        for allocator in ("torch", "rmm_ext"):
+            assert answer[allocator]["verdict"] == "fits"
+            assert answer[allocator]["peak_allocated_bytes"] > 1 << 30  # the layer's output
+        assert list(cache.glob("simulator/**/libcuda.so.1"))

@@ -15,6 +15,7 @@ from rmm_ext._fit.job.reporting import place
 from rmm_ext._fit.messages import Contents
 
 _NEAR = 0.995
+_TROUGH = 0.75  # of the most so far: such a fall ends a step, in a job that has no optimizer
 _FREE_SECONDS = 5
 _LISTED = 10
 
@@ -35,6 +36,8 @@ class Surveyor:
     def consider(self, device: int, *, is_last: bool = False) -> None:
         live = torch._C._cuda_memoryStats(device)["allocated_bytes"]["all"]["current"]
         self._most[device] = max(self._most[device], live)
+        if live < _TROUGH * self._most[device]:
+            self.end_step()
         surveyed = self.contents(device).total
         if surveyed >= _NEAR * live:
             return
