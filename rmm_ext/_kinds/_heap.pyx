@@ -1,15 +1,20 @@
 """Reads the interpreter's objects without running any of their code."""
 
-from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from libc.string cimport memset
 
+import ctypes
 import gc
+import sys
+from inspect import CO_OPTIMIZED
 from types import MemberDescriptorType
 
 
 cdef extern from "<Python.h>":
     object PyObject_GenericGetDict(object, void*)
     void* type_of "Py_TYPE"(object)
+    bint PyObject_GC_IsTracked(object)
+    Py_ssize_t Py_REFCNT(PyObject*)
 
 
 cdef enum:
@@ -35,6 +40,65 @@ def instances(*classes):
                 break
         else:
             unwanted[slot] = type_of(candidate)
+    return found
+
+
+cdef bint _is_any(value, tuple classes):
+    for kind in classes:
+        if PyObject_TypeCheck(value, <PyTypeObject*>kind):
+            return True
+    return False
+
+
+cpdef list instances_among(list values, tuple classes):
+    return [value for value in values if _is_any(value, classes)]
+
+
+cpdef list reach(dict parents, list children, parent):
+    """Returns the children that are new and may lead further, and enters each in `parents`."""
+    new = []
+    for child in children:
+        if not PyObject_GC_IsTracked(child):
+            continue
+        key = <object><size_t><PyObject*>child  # its id
+        if key not in parents:
+            parents[key] = child, parent
+            new.append(child)
+    return new
+
+
+def spread(dict parents, waiting, tuple special, int most):
+    """Takes steps of a breadth-first search, until the next would meet one of these classes."""
+    cdef int taken = 0
+    while waiting and taken < most:
+        parent = waiting[0]
+        children = gc.get_referents(parent)
+        if _is_any(parent, special) or instances_among(children, special):
+            break
+        waiting.extend(reach(parents, children, waiting.popleft()))
+        taken += 1
+    return taken
+
+
+def containers():
+    """All that the collector knows but tuples: another thread cannot finish one that we hold."""
+    cdef list everything = gc.get_objects()  # first, or the result would contain itself
+    return [value for value in everything if type(value) is not tuple]
+
+
+def variables(frame):
+    """The variables of a function's frame, by name. A module's frame has none of its own."""
+    code = frame.f_code
+    if not code.co_flags & CO_OPTIMIZED:
+        return {}
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13, the frame keeps that snapshot, and with it the values, until it returns.
+    if sys.version_info < (3, 13) and Py_REFCNT(<PyObject*>snapshot) == 2:
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:
+            snapshot.pop(name, None)
+        # This writes nothing now, and keeps a debugger from writing the empty snapshot back later.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
     return found
 
 

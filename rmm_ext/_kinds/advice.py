@@ -1,8 +1,11 @@
 """Adds the kinds to PyTorch's out-of-memory error, and the cure that fits them."""
 
+from itertools import takewhile
+
 import torch
 
 from rmm_ext._base.explanation import Failure, Table, tables_text
+from rmm_ext._base.sites import package_of
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._kinds import _heap
 from rmm_ext._kinds._tensors import backward_is_running
@@ -57,7 +60,9 @@ def _cure_for(failure: Failure, found: Survey) -> str | None:
         found.kinds[k] for k in ("parameters", "activations", "other")
     )
     fixed = parameters + sum(found.needed.values())
-    in_step = any("/torch/optim/" in frame.file for frame in failure.frames)
+    # Lightning runs the whole of a step inside the optimizer's, so only the innermost frames count.
+    inner = takewhile(lambda frame: package_of(frame.file) in ("torch", "rmm_ext"), failure.frames)
+    in_step = any("/torch/optim/" in frame.file for frame in inner)
     in_pass = backward_is_running() or any(map(is_module_call, failure.frames))
     is_loading = not in_pass and any(
         frame.function in ("__init__", "_apply") and "/torch/nn/modules/" in frame.file

@@ -45,7 +45,9 @@ class Models:
         self._parents = {id(child): m for m in modules for child in members(m, "_modules")}
         sharing: dict[CodeType, list[type]] = {}
         for kind in {id(type(module)): type(module) for module in modules}.values():
-            if kind.__module__ != _CONTAINERS and (code := _forward_of(kind)):
+            code = _forward_of(kind)
+            # A container or a compiler's graph says less than the module around it.
+            if code and kind.__module__ != _CONTAINERS and "<eval_with_key>" not in code.co_filename:
                 sharing.setdefault(code, []).append(kind)
         self._forwards: dict[tuple[str, str], list[tuple[range, str]]] = {}
         for code, kinds in sharing.items():

@@ -154,11 +154,10 @@ def _claim_activations(claims: _Claims, models: Models, scan: Scan) -> None:
     for block, size in estimates(in_graphs):
         claims.owners[models.running(block.frames)] += size
 
-    # cuBLAS gets its workspaces during a pass. They have no tensor, and are known by their sizes.
-    workspaces = _workspace_sizes() if scan.saw_graphs and rest else set()
-    others = [b for b in rest.values() if b.address in scan.in_tensors or b.bytes not in workspaces]
+    for block in _workspaces(rest.values(), scan):
+        del rest[block.address]
     in_backward = backward_is_running()
-    for block, size in estimates(others):
+    for block, size in estimates(rest.values()):
         is_activation = models.is_computing(block.frames)
         if block.made_in_backward:  # what outlives the pass is a result, such as a gradient
             is_activation = in_backward and is_activation is not False
@@ -167,9 +166,16 @@ def _claim_activations(claims: _Claims, models: Models, scan: Scan) -> None:
             claims.owners[models.running(block.frames)] += size
 
 
-def _workspace_sizes() -> set[int]:
+def _workspaces(blocks: Iterable[Block], scan: Scan) -> list[Block]:
+    """cuBLAS gets these during a pass. They have no tensor, and are known by their sizes."""
+    found = [block for block in blocks if block.address not in scan.in_tensors]
     configured = getattr(torch._C, "_cuda_getCublasWorkspaceSize", None)
-    return {*_WORKSPACE_BYTES, configured()} if configured else {*_WORKSPACE_BYTES}
+    sizes = {*_WORKSPACE_BYTES, configured() if configured and found else 0}
+    found = [block for block in found if block.bytes in sizes]
+    if scan.saw_graphs:
+        return found
+    # Saved tensors look the same then, so each of the two passes is taken to have one of a size.
+    return list({(block.bytes, block.made_in_backward): block for block in found}.values())
 
 
 def _expected_state(claims: _Claims, optimizers: list[torch.optim.Optimizer]) -> Counter[str]:

@@ -67,7 +67,7 @@ cdef extern from "bindings/stacks.hpp" namespace "rmm_ext" nogil:
 
     void set_sampling_interval(int, size_t) except +raise_in_python
     vector[Frame] c_frames_here "rmm_ext::frames_here"() except +raise_in_python
-    Explanation c_explain "rmm_ext::explain"(int, size_t, bool) except +raise_in_python
+    Explanation c_explain "rmm_ext::explain"(int, size_t) except +raise_in_python
     string cure_other_than_less_memory(size_t, const Explanation&) except +raise_in_python
     size_t available_bytes(const Explanation&) noexcept
     void c_set_adviser "rmm_ext::set_adviser"(void (*)(int, size_t, string&) noexcept) noexcept
@@ -156,7 +156,7 @@ def explain(int device, size_t top):
     """Most fields of an `Explanation`; PyTorch's blocks; each site's samples, address to weight."""
     cdef Explanation found
     with nogil:
-        found = c_explain(device, top, True)
+        found = c_explain(device, top)
     cdef vector[Line]* lines = &found.lines.largest
     fields = dict(
         sites=tuple([_site(lines.at(index)) for index in range(lines.size())]),
@@ -203,7 +203,7 @@ cdef void _advise(int device, size_t request, string& message) noexcept with gil
 def _advised(int device, size_t request, bytes message):
     cdef Explanation found
     with nogil:
-        found = c_explain(device, 0, True)
+        found = c_explain(device, 0)
     return _adviser(
         message.decode(),
         Failure(

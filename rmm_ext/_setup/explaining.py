@@ -1,5 +1,6 @@
 """`explain()`."""
 
+import importlib.util
 import operator
 import sys
 import warnings
@@ -11,7 +12,7 @@ from rmm_ext._native import _stacks
 from rmm_ext._placement.devices import DeviceLike, parse_device
 
 
-def explain(device: "DeviceLike | None" = None, *, top: int = 10) -> Explanation:
+def explain(device: "DeviceLike | None" = None, *, top: int = 10, holders: bool = False) -> Explanation:
     """Which lines, kinds and modules hold the GPU's memory now, and where the rest is.
 
     Print the result. It covers every library in the pool, and waits for nothing on the GPU.
@@ -19,14 +20,26 @@ def explain(device: "DeviceLike | None" = None, *, top: int = 10) -> Explanation
     Args:
         device: By default this process's own.
         top: How many lines and modules to name, largest first.
+        holders: Also search for the variables that keep each line's tensors alive. This needs
+            PyTorch, and gives up after 10 seconds.
     """
     if isinstance(top, bool) or not hasattr(top, "__index__"):
         raise TypeError(f"top must be a whole number of lines, not {top!r}.")
     if (count := operator.index(top)) < 0:
         raise ValueError(f"top={count} is negative. Give the number of lines to name.")
+    if not isinstance(holders, bool):
+        raise TypeError(f"holders must be True or False, not {holders!r}.")
+    if holders:
+        if "torch" not in sys.modules and not importlib.util.find_spec("torch"):
+            raise ImportError("holders=True needs PyTorch. Install it, or leave holders out.")
+        from rmm_ext._kinds.holders import with_holders
+
     index = parse_device(device)
-    fields, blocks, _ = _stacks.explain(index, min(count, sys.maxsize))
+    fields, blocks, samples = _stacks.explain(index, min(count, sys.maxsize))
     fields |= _kinds_of(sum(fields["live_bytes"].values()), blocks, count)
+    if holders:
+        fields["sites"], table = with_holders(fields["sites"], samples)
+        fields["_tables"] += (table,)
     return Explanation(device=index, **fields)
 
 

@@ -16,14 +16,12 @@ void set_sampling_interval(int index, std::size_t bytes) {
   if (bytes != sampler.interval()) sampler.set_interval(bytes);
 }
 
-Explanation explain(int index, std::size_t top, bool lists_blocks) {
+Explanation explain(int index, std::size_t top) {
   Device& device = Device::of(index);
   Pools& pools = Pools::of(index);
   Device::Guard guard(device);
   pools.recovery.collect(guard, false);
-  Explanation found = explain_locked(device, top, has_context(index));
-  if (lists_blocks) list_blocks(found);
-  return found;
+  return explain_locked(device, top, has_context(index), /*lists_blocks=*/true);
 }
 
 std::vector<Frame> frames_here() {

@@ -6,7 +6,7 @@
 namespace rmm_ext {
 
 void set_sampling_interval(int device, std::size_t bytes);  // as for a Sampler
-Explanation explain(int device, std::size_t top, bool lists_blocks);
+Explanation explain(int device, std::size_t top);
 std::vector<Frame> frames_here();  // as a sample would have them
 
 // Rewrites the message of PyTorch's out-of-memory error. It takes the GIL, and never throws.

@@ -23,10 +23,11 @@ std::string cure_for_waste(std::size_t lacking, std::size_t room, const Explanat
            : "is out of rmm_ext's sight. If nvidia-smi lists no other process on this "
              "GPU, the RMM resource has it: use the default pool, which cannot fragment."},
       {state.graph_bytes,
-       "is kept for CUDA graphs and MemPools. Delete those that are done with, or let graphs "
+       "is kept for CUDA graphs and MemPools. Delete those that you no longer need, or let graphs "
        "share one pool: torch.cuda.graph(second, pool=first.pool())."},
       {state.stranded_bytes,
-       "is stranded around blocks that live long. Allocate those together, before the first step."},
+       "is stranded: it is unused, but shares its pages with small tensors that are still alive. "
+       "Allocate long-lived tensors together, before the first step."},
       {state.idle_bytes,
        state.is_capturing
            ? "is idle, but no page can move during a capture. Call rmm_ext.trim() before it."
@@ -44,11 +45,11 @@ std::string cure_for_live(std::size_t request, const Explanation& state) {
     return "This request is larger than what any line holds. Use a smaller or shorter batch.";
   const Line& first = lines.front();
   if (first.frame.file.empty() && first.nodes.empty())
-    return "Use less memory. No line can be named for the largest part, which has no Python frame.";
+    return "Use less memory. No line can be named for the largest part, because no Python code allocated it.";
   return (first.frame.file.empty() ? "Hold less of what the backward pass makes"
                                    : "Hold less at " + place_of(first)) +
-         ". If that grows with each step, find what keeps its results; if not, use a smaller "
-         "batch.";
+         ". If that memory grows from step to step, rmm_ext.explain(holders=True) names the "
+         "variable that keeps it. If it does not, make those tensors smaller, or keep them on the CPU.";
 }
 
 }  // namespace

@@ -41,8 +41,28 @@ std::size_t leave_out_unmapped(const Ledger& ledger, Resident& resident) {
       return;
     resident.torch_bytes -= entry.request.bytes;
     resident.unmapped.insert(entry.sample.tally);
+    resident.unmapped_blocks.insert(entry.ptr);
   });
   return bytes;
+}
+
+// `find_lines` has given each sample its origin.
+void list_blocks(Explanation& found, const Resident& resident) {
+  const auto add = [&](const void* ptr, std::size_t bytes, const Sample& sample, bool is_torch) {
+    if (resident.unmapped_blocks.contains(ptr)) return;
+    LiveBlock& block =
+        found.blocks.emplace_back(std::uintptr_t(ptr), bytes, sample.weight, is_torch);
+    if (!sample.tally) return;
+    block.stack = sample.tally->stack;
+    if (sample.tally->origin) block.line = sample.tally->origin->id;
+  };
+  const Ledger& ledger = Ledger::of(found.device);
+  ledger.live().for_each([&](const Entry& entry) {
+    if (!entry.paused) add(entry.ptr, entry.requested_bytes, entry.sample, true);
+  });
+  ledger.profile.for_each_kept([&](const void* ptr, std::size_t bytes, const Sample& sample) {
+    add(ptr, bytes, sample, false);
+  });
 }
 
 void add_pool(Explanation& found, Member& member) {
@@ -59,13 +79,14 @@ void add_pool(Explanation& found, Member& member) {
 
 }  // namespace
 
-Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes) {
+Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes, bool lists_blocks) {
   const Members& members = Members::of(device.index);
   const Budget& budget = members.budget;
   const Profile& profile = Profile::of(device.index);
   Resident resident = resident_in(members);
   const std::size_t unmapped = leave_out_unmapped(Ledger::of(device.index), resident);
   Explanation found{device.index, find_lines(profile, resident, top)};
+  if (lists_blocks) list_blocks(found, resident);
   found.samples = profile.sampler.interval() != unlimited;
   found.is_capturing = device.captures.any();
   found.has_pool = members.newest();
@@ -87,23 +108,6 @@ Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes
     found.outside_bytes = excess(found.total_bytes, found.free_bytes + found.held_bytes);
   }
   return found;
-}
-
-void list_blocks(Explanation& found) {
-  const auto add = [&](const void* ptr, std::size_t bytes, const Sample& sample, bool is_torch) {
-    LiveBlock& block =
-        found.blocks.emplace_back(std::uintptr_t(ptr), bytes, sample.weight, is_torch);
-    if (!sample.tally) return;
-    block.stack = sample.tally->stack;
-    if (sample.tally->origin) block.line = sample.tally->origin->id;
-  };
-  const Ledger& ledger = Ledger::of(found.device);
-  ledger.live().for_each([&](const Entry& entry) {
-    if (!entry.paused) add(entry.ptr, entry.requested_bytes, entry.sample, true);
-  });
-  ledger.profile.for_each_kept([&](const void* ptr, std::size_t bytes, const Sample& sample) {
-    add(ptr, bytes, sample, false);
-  });
 }
 
 std::string explain_failure(const char* reason, Device& device, std::size_t request_bytes) try {

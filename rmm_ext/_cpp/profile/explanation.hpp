@@ -18,7 +18,7 @@ struct LiveBlock {
 struct Explanation {
   int device;
   Lines lines;
-  std::vector<LiveBlock> blocks{};  // only after `list_blocks`
+  std::vector<LiveBlock> blocks{};  // if asked for, and without those that are paused
   // With the live bytes, these add up to the total and the overflow.
   std::size_t graph_bytes = 0, stranded_bytes = 0, idle_bytes = 0;
   std::size_t outside_bytes = 0, free_bytes = 0, total_bytes = 0, overflow_bytes = 0;
@@ -33,9 +33,7 @@ struct Explanation {
 };
 
 // The caller holds the lock. Asking for the free bytes opens a context, if there is none.
-Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes);
-// Under the same hold of the lock. Paused blocks are left out.
-void list_blocks(Explanation& explanation);
+Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes, bool lists_blocks = false);
 
 // What the account has a row for, with the bytes.
 std::vector<std::pair<std::string, std::size_t>> account_rows(const Explanation& explanation);

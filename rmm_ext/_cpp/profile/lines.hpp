@@ -32,6 +32,7 @@ struct Resident {
   std::size_t torch_bytes, other_bytes;
   std::set<const Region*> paused;     // null for what is in no region
   std::set<const Tally*> unmapped{};  // with a block whose pages its own allocator has taken
+  std::set<const void*> unmapped_blocks{};
 };
 
 // The caller holds the device's lock.
