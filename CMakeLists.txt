@@ -33,7 +33,7 @@ file(CONFIGURE OUTPUT _build.py CONTENT "RMM_RELEASE = \"${RMM_RELEASE}\"\n")
 # that it is inlined across the layers.
 set(cpp "${PROJECT_SOURCE_DIR}/rmm_ext/_cpp")
 file(GLOB_RECURSE allocation_path CONFIGURE_DEPENDS "${cpp}/*.cpp")
-file(GLOB services CONFIGURE_DEPENDS "${cpp}/ipc/*.cpp" "${cpp}/trace/*.cpp")
+file(GLOB services CONFIGURE_DEPENDS "${cpp}/ipc/*.cpp" "${cpp}/top/*.cpp" "${cpp}/trace/*.cpp")
 list(REMOVE_ITEM allocation_path ${services})
 set_source_files_properties(${allocation_path} PROPERTIES UNITY_GROUP allocation_path)
 add_library(rmm_ext SHARED ${allocation_path} ${services})

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import machine
@@ -110,6 +111,23 @@ def recording_cost() -> tuple[float, float, float]:
     )
 
 
+def share_of_top_thread() -> float:
+    """How much of a core the thread that answers `rmm-ext top` takes in a job that nobody asks."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*RUN, "-c", TRAIN], stdin=pipe, stdout=pipe, bufsize=0) as job:
+        _step_seconds(job)
+        threads = Path(f"/proc/{job.pid}/task").iterdir()
+        [thread] = [path for path in threads if (path / "comm").read_text() == "rmm_ext-top\n"]
+
+        def nanoseconds() -> int:
+            return int((thread / "schedstat").read_text().split()[0])
+
+        start, before = time.monotonic_ns(), nanoseconds()
+        while time.monotonic_ns() - start < 20e9:
+            _step_seconds(job)
+        return (nanoseconds() - before) / (time.monotonic_ns() - start)
+
+
 def _step_seconds(process: "subprocess.Popen[bytes]") -> float:
     assert process.stdin and process.stdout
     process.stdin.write(b"\n")
@@ -122,6 +140,8 @@ def main() -> int:
     print(f"start-up: +{bare:.2f} s; +{with_torch:.2f} s for a program that imports torch")
     bystander = bystander_start_up()
     print(f"under `env`, with no GPU library: +{bystander * 1e3:.1f} ms")
+    top_share = share_of_top_thread()
+    print(f"the thread that answers `top`: {top_share:.3%} of a core")
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # cores differ in speed too
     steps, ratios, counts = zip(*(recording_cost() for _ in range(PAIRS)), strict=True)
     step, ratio, events = map(statistics.median, (steps, ratios, counts))
@@ -129,7 +149,9 @@ def main() -> int:
         f"recording: {ratio - 1:+.1%} (from {min(ratios) - 1:+.1%} to {max(ratios) - 1:+.1%}) "
         f"on a step of {step * 1e3:.1f} ms and {events:,.0f} events"
     )
-    return int(max(bare, with_torch) >= 0.3 or bystander >= 0.01 or ratio >= 1.05)
+    return int(
+        max(bare, with_torch) >= 0.3 or bystander >= 0.01 or ratio >= 1.05 or top_share >= 0.001
+    )
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ CPP_LAYERS = [
     ({"pools/ledger"}, set[str]()),
     ({"pools"}, set[str]()),
     ({"ipc", "trace", "profile"}, set[str]()),
+    ({"top"}, set[str]()),
     ({"resources"}, {"rmm", "cuda"}),
     ({"bindings"}, {"Python.h"}),
 ]

@@ -6,9 +6,17 @@ import re
 from collections.abc import Sequence
 
 import rmm_ext
-from rmm_ext._cli import build, doctor, env, fit, report, run
+from rmm_ext._cli import build, doctor, env, fit, report, run, top
 
-_COMMANDS = {"run": run, "env": env, "doctor": doctor, "report": report, "fit": fit, "build": build}
+_COMMANDS = {
+    "run": run,
+    "env": env,
+    "top": top,
+    "doctor": doctor,
+    "report": report,
+    "fit": fit,
+    "build": build,
+}
 
 _EXAMPLES = """\
 examples:

@@ -25,7 +25,7 @@ from rmm_ext._base.environment import keep_nccl_registration_off
 from rmm_ext._base.options import check_flag
 from rmm_ext._base.sizes import PoolSizes, parse_overflow
 from rmm_ext._base.stats_record import Stats
-from rmm_ext._native import _cuda, _overflow, _pointer_needs, _stacks  # no-cython-lint
+from rmm_ext._native import _cuda, _overflow, _pointer_needs, _stacks, _top  # no-cython-lint
 from rmm_ext._native._signals import Uninterrupted
 
 
@@ -132,6 +132,7 @@ cdef class VirtualPoolMemoryResource(DeviceMemoryResource):
             self.c_obj.reset(new PoolResource(self._device, options))
         point_at(self.c_ref, deref(self.c_obj))
         keep_nccl_registration_off()
+        _top.serve()
 
     def __dealloc__(self):
         with nogil:  # tearing the pool down waits for the device

@@ -12,7 +12,7 @@ from rmm_ext._placement import devices
 from rmm_ext._placement.devices import DeviceLike, parse_device
 from rmm_ext._placement.launchers import Launch, detect, given_local_rank, table
 from rmm_ext._placement.rank_device import Placement, choose_device, describe
-from rmm_ext._setup import process_pools
+from rmm_ext._setup import answering, process_pools
 from rmm_ext._setup.libraries import share_pool
 from rmm_ext.allocators.torch import rmm_torch_allocator
 
@@ -79,6 +79,7 @@ def earlier_placement(launch: Launch) -> Placement | None:
 def remember(place: Placement) -> Placement:
     global _last
     _last = place
+    answering.announce(place.rank)
     return place
 
 

@@ -15,7 +15,7 @@ from rmm_ext._native import _cuda
 from rmm_ext._native._resource import PoolMemoryResource, VirtualPoolMemoryResource, trim_device
 from rmm_ext._placement import launchers
 from rmm_ext._placement.devices import DeviceLike, parse_devices
-from rmm_ext._setup import replacement, sampling
+from rmm_ext._setup import answering, replacement, sampling
 from rmm_ext._setup.stats import stats
 
 # isort: split
@@ -118,6 +118,7 @@ def build_resources(
                 del built[device]
         raise
     replacement.watch()
+    answering.announce()
     for device in devices:
         sampling.apply(options, device)
     return built

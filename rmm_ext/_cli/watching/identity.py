@@ -2,15 +2,15 @@
 
 import contextlib
 import datetime
-import functools
-import multiprocessing
 import os
 import shlex
 import sys
 from collections.abc import Callable
 
+from rmm_ext._cli.nvidia_smi import as_nvidia_smi_numbers
 from rmm_ext._native import _cuda
-from rmm_ext._placement.launchers import Launch, detect, table
+from rmm_ext._placement.launchers import Launch, table
+from rmm_ext._placement.own_rank import own_launch, process_group
 from rmm_ext._placement.rank_device import choose_device
 from rmm_ext._trace.format import Gpu, Process
 
@@ -18,14 +18,11 @@ Capacity = Callable[[int, int], int]  # from a device and its card's bytes
 
 _STARTED = datetime.datetime.now().astimezone().isoformat(" ", "seconds")
 
-# Remembered by process id, since the group is usually destroyed before the program ends.
-_groups: dict[int, tuple[int, int]] = {}
-
 
 def find(selected: int | None, capacity: Capacity, *, may_use_driver: bool) -> Process:
     """The device that the program has `selected` is its own, whatever the launcher says."""
-    launch = _launch()
-    rank, world_size = _process_group() or (launch.rank, launch.world_size)
+    launch = own_launch()
+    rank, world_size = process_group() or (launch.rank, launch.world_size)
     gpus = _gpus(launch, capacity) if may_use_driver else {}
     device = _own_device(launch) if gpus and selected is None else selected
     is_alone = launch.local_rank is None or world_size == 1  # and so may use any device
@@ -44,28 +41,6 @@ def find(selected: int | None, capacity: Capacity, *, may_use_driver: bool) -> P
     )
 
 
-def _launch() -> Launch:
-    worker = multiprocessing.current_process() if multiprocessing.parent_process() else None
-    # torch.multiprocessing.spawn tells a child its index only as an argument.
-    target = getattr(worker, "_target", None)
-    if getattr(target, "__module__", None) == "torch.multiprocessing.spawn":
-        index = getattr(worker, "_args", ())[1:2]
-        if index and isinstance(index[0], int):
-            return Launch(table.SPAWN, rank=index[0], local_rank=index[0])
-    with contextlib.suppress(ValueError):
-        launch = detect()
-        if worker is None or launch.launcher is not table.SINGLE:
-            return launch
-    return Launch(table.SINGLE)
-
-
-def _process_group() -> tuple[int, int] | None:
-    group = sys.modules.get("torch.distributed")
-    if group is not None and hasattr(group, "is_initialized") and group.is_initialized():
-        _groups[os.getpid()] = group.get_rank(), group.get_world_size()
-    return _groups.get(os.getpid())
-
-
 def _own_device(launch: Launch) -> int | None:
     with contextlib.suppress(RuntimeError, ValueError):
         return choose_device(launch, allow_sharing=True)
@@ -77,7 +52,7 @@ def _gpus(launch: Launch, capacity: Capacity) -> dict[int, Gpu]:
         uuids = tuple(map(_cuda.device_uuid, range(_cuda.device_count())))
     except RuntimeError:
         return {}
-    numbers, on_node = _as_nvidia_smi_numbers(uuids)
+    numbers, on_node = as_nvidia_smi_numbers(uuids)
     ranks = max(launch.local_world_size or 0, (launch.local_rank or 0) + 1)
     if launch.launcher.binds_gpus and ranks > on_node:
         numbers = {}  # the scheduler hides the others' GPUs, so each rank has a GPU 0
@@ -91,18 +66,3 @@ def _capacity(device: int, capacity: Capacity) -> int | None:
     with contextlib.suppress(RuntimeError):
         return capacity(device, _cuda.total_memory(device))
     return None
-
-
-@functools.cache
-def _as_nvidia_smi_numbers(uuids: tuple[str, ...]) -> tuple[dict[str, int], int]:
-    """Also returns how many GPUs it lists. A MIG instance has no number."""
-    import pynvml
-
-    numbers, count = {}, 0
-    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
-        pynvml.nvmlInit()
-        stack.callback(pynvml.nvmlShutdown)
-        count = pynvml.nvmlDeviceGetCount()
-        for uuid in uuids:
-            numbers[uuid] = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid))
-    return numbers, count

@@ -1,6 +1,7 @@
 // What is true of a GPU, whoever allocates on it.
 #pragma once
 
+#include <mutex>
 #include <utility>
 
 #include "base/lock.hpp"
@@ -42,6 +43,7 @@ class Device : public PerDevice<Device> {
   class Guard {
    public:
     explicit Guard(Device& device) noexcept : device_(device) { device_.lock_.lock(); }
+    Guard(Device& device, std::adopt_lock_t) noexcept : device_(device) {}  // after `try_lock`
     Guard(const Guard&) = delete;
     ~Guard() { device_.unlock(); }
 
@@ -56,6 +58,8 @@ class Device : public PerDevice<Device> {
   };
 
   explicit Device(int index) : index(index), streams(index) {}
+
+  bool try_lock() noexcept { return lock_.try_lock(); }
 
   // These take effect once the lock is released, in this order.
   void post(Event event, std::size_t held_bytes) noexcept;

@@ -25,11 +25,16 @@ auto checked(const char* name, Call call) {
   }
 }
 
+std::string text_of(std::uint64_t name) {
+  char text[32];
+  std::snprintf(text, sizeof text, "rmm_ext-%016" PRIx64, name);
+  return text;
+}
+
 // An abstract name, which leaves no file behind when the process dies.
 struct Address {
-  explicit Address(std::uint64_t name) {
-    const int length =
-        std::snprintf(un.sun_path + 1, sizeof un.sun_path - 1, "rmm_ext-%016" PRIx64, name);
+  explicit Address(const std::string& name) {
+    const std::size_t length = name.copy(un.sun_path + 1, sizeof un.sun_path - 1);
     bytes = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&un); }
@@ -80,7 +85,9 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-Descriptor listen_on(std::uint64_t name) {
+Descriptor listen_on(std::uint64_t name) { return listen_on(text_of(name)); }
+
+Descriptor listen_on(const std::string& name) {
   Descriptor socket = open_socket();
   const Address address(name);
   checked("bind", [&] { return bind(socket.get(), address.get(), address.bytes); });
@@ -102,7 +109,7 @@ Descriptor accept_from(int listener) {
 Descriptor connect_to(std::uint64_t name) {
   Descriptor socket = open_socket();
   limit_waits(socket, 60);
-  const Address address(name);
+  const Address address(text_of(name));
   checked("connect", [&] { return connect(socket.get(), address.get(), address.bytes); });
   require_same_user(socket);
   return socket;

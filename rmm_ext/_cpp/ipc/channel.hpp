@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <utility>
 
 namespace rmm_ext::ipc {
@@ -36,6 +37,7 @@ class Descriptor {
 
 // Each of these throws std::system_error. None but `accept_from` waits for longer than a minute.
 Descriptor listen_on(std::uint64_t name);
+Descriptor listen_on(const std::string& name);
 Descriptor accept_from(int listener);  // refuses other users
 Descriptor connect_to(std::uint64_t name);
 pid_t process_behind(const Descriptor& socket);

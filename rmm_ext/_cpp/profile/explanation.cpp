@@ -5,18 +5,6 @@
 namespace rmm_ext {
 namespace {
 
-Resident resident_in(const Members& members) {
-  const Budget& budget = members.budget;
-  Resident resident{
-      budget.torch.active_bytes.current(), budget.other_bytes + budget.watched_bytes, {}};
-  for (const auto& member : members.all())
-    if (member->is_paused()) resident.paused.insert(member->kind.region);
-  // A swap can leave a paused pool beside one that runs, and samples do not tell the two apart.
-  for (const auto& member : members.all())
-    if (!member->is_paused() && member->held_bytes()) resident.paused.erase(member->kind.region);
-  return resident;
-}
-
 // A MemPool's own allocator can unmap its segments without telling us, as vLLM's does to sleep.
 // Takes their blocks out of `resident`, and returns the segments' bytes.
 std::size_t leave_out_unmapped(const Ledger& ledger, Resident& resident) {
@@ -79,7 +67,20 @@ void add_pool(Explanation& found, Member& member) {
 
 }  // namespace
 
-Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes, bool lists_blocks) {
+Resident resident_in(const Members& members) {
+  const Budget& budget = members.budget;
+  Resident resident{
+      budget.torch.active_bytes.current(), budget.other_bytes + budget.watched_bytes, {}};
+  for (const auto& member : members.all())
+    if (member->is_paused()) resident.paused.insert(member->kind.region);
+  // A swap can leave a paused pool beside one that runs, and samples do not tell the two apart.
+  for (const auto& member : members.all())
+    if (!member->is_paused() && member->held_bytes()) resident.paused.erase(member->kind.region);
+  return resident;
+}
+
+Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes,
+                           bool lists_blocks) {
   const Members& members = Members::of(device.index);
   const Budget& budget = members.budget;
   const Profile& profile = Profile::of(device.index);

@@ -32,6 +32,9 @@ struct Explanation {
   bool has_pool = false, is_capturing = false, samples = true;
 };
 
+class Members;
+Resident resident_in(const Members& members);  // the caller holds the lock
+
 // The caller holds the lock. Asking for the free bytes opens a context, if there is none.
 Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes, bool lists_blocks = false);
 

@@ -1,5 +1,6 @@
 """A summary as plain data, for programs. docs/cli.md lists the keys."""
 
+import re
 from typing import Any
 
 from rmm_ext._trace.analysis.usage import Verdict
@@ -24,7 +25,7 @@ def _process(row: Row) -> dict[str, Any]:
         "pid": process.pid,
         "rank": process.rank,
         "host": process.host,
-        "gpu": row.gpu,
+        "gpu": int(row.gpu) if re.fullmatch("[0-9]{1,3}", row.gpu) else row.gpu,
         "device": usage.device,
         "verdict": usage.verdicts[0].kind,
         "peak_live_bytes": usage.peak.live_bytes,

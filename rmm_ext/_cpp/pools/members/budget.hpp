@@ -10,9 +10,11 @@
 namespace rmm_ext {
 
 struct Level {
-  std::size_t bytes = 0, peak = 0;
+  std::size_t bytes = 0, peak = 0, low = 0;
 
   void add(std::size_t more) noexcept { peak = std::max(peak, bytes += more); }
+  void remove(std::size_t less) noexcept { low = std::min(low, bytes -= less); }
+  std::size_t restart_low() noexcept { return std::exchange(low, bytes); }  // returns the old one
 };
 
 // The part of a device that one of our resources has, with all its pools. The peaks are those that

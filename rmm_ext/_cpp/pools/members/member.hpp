@@ -58,7 +58,7 @@ class Member final : PoolOwner {
   Block* extend(Block* block, const Request& request);  // as for a pool
   void deallocate(Block* block, CUstream stream) noexcept {
     const bool is_torch = client_of(*block) == Client::torch;
-    family->live.bytes -= block->bytes;
+    family->live.remove(block->bytes);
     if (!is_torch) [[unlikely]]
       forget_other_bytes(block->bytes);
     // RMM's callers promise a live stream. PyTorch's promise nothing.
