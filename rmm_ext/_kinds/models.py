@@ -11,7 +11,8 @@ from rmm_ext._base.sites import Frame
 from rmm_ext._kinds import _heap
 from rmm_ext._kinds._tensors import tensors_in
 
-_CONTAINERS = "torch.nn.modules.container"
+# A container, or what a compiler makes, says less than the module around it.
+_WRAPPERS = "torch.nn.modules.container", "torch.fx.", "torch._dynamo."
 # What these allocate during a pass is for communication or the optimizer, and not an activation.
 _NOT_THE_MODEL = (
     "/torch/distributed/fsdp/",
@@ -45,9 +46,7 @@ class Models:
         self._parents = {id(child): m for m in modules for child in members(m, "_modules")}
         sharing: dict[CodeType, list[type]] = {}
         for kind in {id(type(module)): type(module) for module in modules}.values():
-            code = _forward_of(kind)
-            # A container or a compiler's graph says less than the module around it.
-            if code and kind.__module__ != _CONTAINERS and "<eval_with_key>" not in code.co_filename:
+            if not _is_wrapper(kind) and (code := _forward_of(kind)):
                 sharing.setdefault(code, []).append(kind)
         self._forwards: dict[tuple[str, str], list[tuple[range, str]]] = {}
         for code, kinds in sharing.items():
@@ -60,7 +59,7 @@ class Models:
     def owned(self, table: str) -> Iterator[tuple[torch.Tensor, Owner]]:
         for module in self._modules:
             if tensors := tensors_in(members(module, table)):
-                outer = (m for m in self._ancestors(module) if type(m).__module__ != _CONTAINERS)
+                outer = (m for m in self._ancestors(module) if not _is_wrapper(type(m)))
                 parent = next((type(m).__name__ for m in outer), "")
                 owner = Owner(type(module).__name__, parent)
                 yield from ((tensor, owner) for tensor in tensors)
@@ -101,6 +100,10 @@ class Models:
             if frame.line in lines:
                 return name
         return ""
+
+
+def _is_wrapper(kind: type) -> bool:
+    return str(kind.__module__).startswith(_WRAPPERS)
 
 
 def _forward_of(kind: type) -> CodeType | None:

@@ -1,9 +1,9 @@
 """Names an object by the references that lead to it, as in `meter.by_step[...]`."""
 
-import os
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from types import CoroutineType, FrameType, FunctionType, GeneratorType, TracebackType
 from typing import Any, NamedTuple
 
@@ -116,7 +116,7 @@ class Paths:
             for name, child in _heap.variables(frame).items():
                 yield (f".<frame of {frame.f_code.co_name}>", f".{name}"), child
         elif type(owner) is FunctionType and value is owner.__closure__:
-            for name, cell in zip(owner.__code__.co_freevars, value, strict=True):
+            for name, cell in zip(owner.__code__.co_freevars, value or (), strict=True):
                 yield (f".<closure of {owner.__name__}>", f".{name}"), cell
         elif issubclass(type(value), dict) and self._is_plumbing(value, owner):
             yield from _attribute_steps(value)
@@ -149,7 +149,8 @@ def largest_holders(
     sizes: Counter[Path] = Counter()
     for (_, notes), paths in by_variable.items():
         if len(paths) > _MOST_PATHS_OF_A_VARIABLE:
-            shared = tuple(os.path.commonprefix([path.steps for path in paths]))
+            columns = zip(*(path.steps for path in paths), strict=False)
+            shared = tuple(same[0] for same in takewhile(lambda c: len(set(c)) == 1, columns))
             paths = {Path(shared, notes): set().union(*paths.values())}
         for path, held in paths.items():
             sizes[path] += sum(weights[address] for address in held)

@@ -12,7 +12,9 @@ from rmm_ext._native import _stacks
 from rmm_ext._placement.devices import DeviceLike, parse_device
 
 
-def explain(device: "DeviceLike | None" = None, *, top: int = 10, holders: bool = False) -> Explanation:
+def explain(
+    device: "DeviceLike | None" = None, *, top: int = 10, holders: bool = False
+) -> Explanation:
     """Which lines, kinds and modules hold the GPU's memory now, and where the rest is.
 
     Print the result. It covers every library in the pool, and waits for nothing on the GPU.

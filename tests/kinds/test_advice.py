@@ -44,7 +44,9 @@ def test_no_batch_fits_beside_adams_state_even_before_there_is_any(batch):
     model = layers(320)
     text = failure(train, model, torch.optim.AdamW(model.parameters()), batch)
     assert "optimizer state (640.00 MiB) need 1.25 GiB in all" in text
-    assert re.search(r"That is 25\d\.\d\d MiB more than .* no batch size will fit. Shard the opt", text)
+    assert re.search(
+        r"That is 25\d\.\d\d MiB more than .* no batch size will fit. Shard the opt", text
+    )
     assert "smaller batch" not in text
 
 
@@ -142,7 +144,9 @@ def test_without_the_adaptor(monkeypatch):
     with pytest.warns(RuntimeWarning, match="without its PyTorch adaptor"):
         rmm_ext.setup()
     model = layers(320)
-    assert "no batch size will fit" in failure(train, model, torch.optim.AdamW(model.parameters()), 1)
+    assert "no batch size will fit" in failure(
+        train, model, torch.optim.AdamW(model.parameters()), 1
+    )
 
 
 def test_the_line_of_an_installed_model_is_shown_beside_the_users():

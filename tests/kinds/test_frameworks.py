@@ -1,6 +1,7 @@
 """The kinds under the frameworks that people train with. One rank stands for a job of four."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -9,9 +10,19 @@ from torch import distributed, nn
 import rmm_ext
 from core.helpers import MiB
 from kinds.truth import bytes_of, check, check_a_step, state_of
+from support.installs import pip
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.simulated(devices=1, gib=8)]
 RANKS = 4
+# Accelerate imports DeepSpeed wherever it is installed, so these stay out of the environment.
+RELEASES = "peft==0.22.0", "deepspeed==0.20.4", "einops", "hjson", "py-cpuinfo"
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frameworks")
+    pip(sys.executable, "install", "--no-deps", "--target", folder, *RELEASES)
+    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -108,7 +119,8 @@ def test_lightning():
     assert (watch.steps, list(watch.found.modules)) == (2, ["Linear", "GELU"])
 
 
-def test_lora():
+def test_lora(packages, monkeypatch):
+    monkeypatch.syspath_prepend(packages)
     import peft
 
     config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
@@ -150,7 +162,8 @@ def test_fsdp2(ranks):
 
 @pytest.mark.simulated(devices=1, gib=1, compute=True, races=False)  # it reads values
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_deepspeed(ranks, monkeypatch, stage):
+def test_deepspeed(ranks, packages, monkeypatch, stage):
+    monkeypatch.syspath_prepend(packages)
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("DS_ACCELERATOR", "cuda")
     import deepspeed

@@ -126,7 +126,9 @@ def test_a_model_is_one_holder_and_has_its_gradients():
     model = torch.nn.TransformerEncoderLayer(512, 2, device="cuda")
     sum(parameter.sin().sum() for parameter in model.parameters()).backward()
     assert {site.holders for site in rmm_ext.explain(holders=True).sites} >= {("model",)}
-    (gradients,) = [site for site in rmm_ext.explain(holders=True).sites if site.bytes > MiB and site.nodes]
+    (gradients,) = [
+        site for site in rmm_ext.explain(holders=True).sites if site.bytes > MiB and site.nodes
+    ]
     assert gradients.holders == ("model",)
 
 
@@ -189,10 +191,12 @@ def test_none_of_the_users_code_is_called():
 
         return method
 
-    names = "getattribute getattr iter len bool repr str eq getitem".split()
+    names = ["getattribute", "getattr", "iter", "len", "bool", "repr", "str", "eq", "getitem"]
     methods = {f"__{name}__": noting(name) for name in names}
     methods |= {name: noting(name) for name in ("items", "values", "keys")}
-    methods |= {name: property(noting(name)) for name in ("__class__", "__dict__", "grad", "grad_fn")}
+    methods |= {
+        name: property(noting(name)) for name in ("__class__", "__dict__", "grad", "grad_fn")
+    }
     box, table, row = (type("Spy", (base,), methods)() for base in (object, dict, list))
     function = {"__torch_function__": classmethod(noting("function"))}
     kept = tensor(MiB).as_subclass(type("Spy", (torch.Tensor,), methods | function))

@@ -47,7 +47,9 @@ def test_a_step(stacks):
     assert list(found.kinds) == ["parameters", "gradients", "optimizer", "activations", "other"]
     state = sum(state_of(model, optimizer).values())
     by_stacks = [("Attention", 54 * MiB), ("Linear", state + 6 * MiB)]
-    assert list(found.modules.items()) == (by_stacks if stacks == "sampled" else [("Linear", state)])
+    assert list(found.modules.items()) == (
+        by_stacks if stacks == "sampled" else [("Linear", state)]
+    )
     assert "Linear, mostly in Block" in str(found)
     assert "optimizer state" in found._repr_html_()
 

@@ -45,11 +45,13 @@ std::string cure_for_live(std::size_t request, const Explanation& state) {
     return "This request is larger than what any line holds. Use a smaller or shorter batch.";
   const Line& first = lines.front();
   if (first.frame.file.empty() && first.nodes.empty())
-    return "Use less memory. No line can be named for the largest part, because no Python code allocated it.";
+    return "Use less memory. No line can be named for the largest part, because no Python code "
+           "allocated it.";
   return (first.frame.file.empty() ? "Hold less of what the backward pass makes"
                                    : "Hold less at " + place_of(first)) +
          ". If that memory grows from step to step, rmm_ext.explain(holders=True) names the "
-         "variable that keeps it. If it does not, make those tensors smaller, or keep them on the CPU.";
+         "variable that keeps it. If it does not, make those tensors smaller, or keep them on the "
+         "CPU.";
 }
 
 }  // namespace

@@ -36,7 +36,8 @@ class Members;
 Resident resident_in(const Members& members);  // the caller holds the lock
 
 // The caller holds the lock. Asking for the free bytes opens a context, if there is none.
-Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes, bool lists_blocks = false);
+Explanation explain_locked(Device& device, std::size_t top, bool asks_free_bytes,
+                           bool lists_blocks = false);
 
 // What the account has a row for, with the bytes.
 std::vector<std::pair<std::string, std::size_t>> account_rows(const Explanation& explanation);
