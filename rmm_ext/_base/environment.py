@@ -68,14 +68,3 @@ def keep_nccl_registration_off() -> None:
                 RuntimeWarning,
                 stacklevel=1,
             )
-
-
-def warn_of_memory_saver() -> None:
-    if "torch_memory_saver" in os.environ.get("LD_PRELOAD", ""):
-        warnings.warn(
-            "torch_memory_saver is in LD_PRELOAD, but its pause() frees nothing under rmm_ext: it "
-            "intercepts cudaMalloc, which the pool does not call. Use rmm_ext.region and "
-            "rmm_ext.pause, or leave PyTorch's allocator in place in that process.",
-            RuntimeWarning,
-            stacklevel=1,
-        )

@@ -34,3 +34,5 @@ class Stats:
     """Given back to the driver until a resume."""
     overflow_bytes: int | None = None
     """In pages that the host's memory backs."""
+    host_copy_bytes: int | None = None
+    """Pinned on the host for what is paused, or kept for the next pause until `trim()`."""

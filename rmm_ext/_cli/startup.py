@@ -41,11 +41,13 @@ class _Program:
         import rmm
 
         from rmm_ext._compat import rmm_callbacks
+        from rmm_ext._setup import replacement
 
         rmm_callbacks.install()
         for device in range(_MOST_DEVICES):
             build = functools.partial(self._build_resource, device)
-            rmm.mr.set_per_device_resource(device, resources.DeferredResource(build, device))
+            resources.set_resource(device, resources.DeferredResource(build, device))
+        replacement.watch()
         rmm.register_reinitialize_hook(self._before_reinitialize)
         self._watcher.watch_pools()
 

@@ -2,12 +2,18 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from wrapt import register_post_import_hook
+
+
+@cache
+def patch_after_import(library: str, patch: str) -> None:
+    """Once `library` is imported, calls `patch(library)` of the module that `patch` names."""
+    register_post_import_hook(f"{patch}:patch", library)
 
 
 def import_after(

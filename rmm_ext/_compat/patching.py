@@ -19,5 +19,5 @@ def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 
     if isinstance(owner, ModuleType):  # where pickle looks it up, as when it is sent to a worker
         wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
-    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
     setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)

@@ -12,8 +12,12 @@ from rmm.mr import DeviceMemoryResource
 from rmm_ext._compat.patching import wrap
 
 
-def install(replacing: Callable[[int | None], AbstractContextManager[None]]) -> None:
-    """Each change of resource happens inside `replacing(device)`; None is the current device."""
+def install(
+    replacing: Callable[[int | None], AbstractContextManager[None]],
+    handed_out: Callable[[int | None], None],
+) -> None:
+    """Each change of resource happens inside `replacing(device)`, and `handed_out(device)` follows
+    each request for one. None is the current device."""
 
     def for_device(original: Callable[..., None], device: int, mr: DeviceMemoryResource) -> None:
         with replacing(device):
@@ -23,8 +27,15 @@ def install(replacing: Callable[[int | None], AbstractContextManager[None]]) -> 
         with replacing(None):
             original(mr)
 
+    def get(original: Callable[..., object], *device: int, **named: int) -> object:
+        resource = original(*device, **named)
+        handed_out(device[0] if device else named.get("device"))
+        return resource
+
     wrap(rmm.mr, "set_per_device_resource", for_device)
     wrap(rmm.mr, "set_current_device_resource", for_current)
+    wrap(rmm.mr, "get_per_device_resource", get)
+    wrap(rmm.mr, "get_current_device_resource", get)
 
 
 def run_reinitialize_hooks(*, but: Callable[[], None]) -> None:

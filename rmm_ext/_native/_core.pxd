@@ -49,4 +49,5 @@ cdef extern from "pools/pools.hpp" namespace "rmm_ext" nogil:
         uint64_t host_waits
         uint64_t failed_requests
         size_t paused_bytes
+        size_t host_copy_bytes
         size_t overflow_bytes

@@ -8,6 +8,7 @@ from libcpp cimport bool
 from rmm.pylibrmm.memory_resource cimport FailureCallbackResourceAdaptor
 
 from rmm import mr
+from rmm.pylibrmm.memory_resource import get_per_device_resource
 
 from rmm_ext._base import overflow_warning
 from rmm_ext._native._signals import Uninterrupted
@@ -39,7 +40,7 @@ _LOCKING = (
 cdef list _callbacks(int device):
     """Those around the device's resource, in the order in which a failure would reach them."""
     found = []
-    layer = mr.get_per_device_resource(device)
+    layer = get_per_device_resource(device)
     while layer is not None:
         if isinstance(layer, _LOCKING):
             return []

@@ -2,7 +2,9 @@
 
 cimport cython
 from cython.operator cimport dereference as deref
+from libc.stdint cimport uintptr_t
 from libcpp cimport bool
+from libcpp.map cimport map
 from libcpp.memory cimport shared_ptr
 from libcpp.string cimport string
 from libcpp.string_view cimport string_view
@@ -11,10 +13,12 @@ from libcpp.vector cimport vector
 from rmm_ext._native._core cimport raise_in_python
 
 import sys
+import warnings
 
 # The first loads RMM, which the core needs. The second has the core read Python's frames.
 import rmm_ext._native._resource  # no-cython-lint
 import rmm_ext._native._stacks  # no-cython-lint
+from rmm_ext._base.sizes import format_bytes
 from rmm_ext._native._holders import holders_of, statement_at
 
 
@@ -38,6 +42,9 @@ cdef extern from "pools/regions/region_scope.hpp" namespace "rmm_ext" nogil:
         @staticmethod
         const Region* carry(const Region*) except +raise_in_python
 
+        @staticmethod
+        void set_default(const Region&) except +raise_in_python
+
         void leave() noexcept
         bool applies_here() noexcept
 
@@ -46,7 +53,20 @@ cdef extern from "bindings/regions.hpp" namespace "rmm_ext" nogil:
     const Region* region_or_all(const string&) except +raise_in_python
     size_t bytes_left_by_pause(int, const Region*) except +raise_in_python
     size_t pause_region "rmm_ext::pause"(int, const Region*, bool, bool) except +raise_in_python
-    bool resume_region "rmm_ext::resume"(int, const Region*) except +raise_in_python
+
+    cdef enum class CopyFate:
+        reused, retained, freed
+
+    bool resume_region "rmm_ext::resume"(int, const Region*, CopyFate) except +raise_in_python
+    map[int, size_t] held_by_region(const Region&, bool) except +raise_in_python
+    void grow_region(int, const Region&, size_t) except +raise_in_python
+    void set_region_margin(const Region&, size_t) noexcept
+
+    cdef cppclass SavedBytes:
+        bool is_ours, is_paused
+        shared_ptr[char] on_host
+
+    SavedBytes find_saved(int, uintptr_t, size_t) except +raise_in_python
 
 
 cdef extern from "bindings/pause_watch.hpp" namespace "rmm_ext" nogil:
@@ -153,12 +173,80 @@ def pause(int device, str name, bool keep, bool graphs_are_registered):
         released = pause_region(device, region, keep, graphs_are_registered)
         note_pauses(device)
         left = bytes_left_by_pause(device, region)
-    return released, left
+    if left:
+        warnings.warn(
+            f"{format_bytes(left)} of live memory on GPU {device} was not paused, because it comes "
+            "from cudaMalloc, as expandable_segments:False or a library had asked. Allocate what "
+            "is to be paused inside `with rmm_ext.region(name)`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return released
 
 
-def resume(int device, str name):
+def resume(int device, str name, str copy="reused"):
     cdef const Region* region = region_or_all(name.encode())
+    cdef CopyFate fate = {
+        "reused": CopyFate.reused, "retained": CopyFate.retained, "freed": CopyFate.freed
+    }[copy]
     with nogil:
-        was_paused = resume_region(device, region)
+        was_paused = resume_region(device, region, fate)
         note_pauses(device)
     return was_paused
+
+
+def set_default(str name):
+    """What is allocated outside all regions belongs to this one from now on."""
+    RegionScope.set_default(Region.named(name.encode(), False))
+
+
+def set_margin(str name, size_t nbytes):
+    """Has the region leave that much of each GPU free when it grows."""
+    set_region_margin(Region.named(name.encode(), False), nbytes)
+
+
+def held_bytes(str name, *, bool running):
+    """By GPU, for those on which the region has been used, and is running or not."""
+    cdef const Region* region = &Region.named(name.encode(), False)
+    with nogil:
+        held = held_by_region(deref(region), running)
+    return held
+
+
+def grow(int device, str name, size_t nbytes):
+    cdef const Region* region = &Region.named(name.encode(), False)
+    with nogil:
+        grow_region(device, deref(region), nbytes)
+
+
+cdef class Saved:
+    """The host's copy of a part of one block, which NumPy can view if `exists`."""
+
+    cdef SavedBytes c_obj
+    cdef size_t nbytes
+
+    def __cinit__(self, int device, uintptr_t address, size_t nbytes):
+        self.nbytes = nbytes
+        with nogil:
+            self.c_obj = find_saved(device, address, nbytes)
+
+    def __dealloc__(self):
+        with nogil:  # freeing pinned memory waits for the GPU
+            self.c_obj.on_host.reset()
+
+    @property
+    def is_ours(self):
+        return self.c_obj.is_ours
+
+    @property
+    def is_paused(self):
+        return self.c_obj.is_paused
+
+    @property
+    def exists(self):
+        return self.c_obj.on_host.get() != NULL
+
+    @property
+    def __array_interface__(self):
+        data = <uintptr_t>self.c_obj.on_host.get(), False
+        return {"version": 3, "typestr": "|u1", "shape": (self.nbytes,), "data": data}

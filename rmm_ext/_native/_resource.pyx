@@ -18,7 +18,8 @@ from rmm_ext._native._core cimport CUstream, FamilyStats, PoolOptions, raise_in_
 import atexit
 import threading
 
-from rmm.pylibrmm.memory_resource import get_per_device_resource
+from rmm import mr
+from rmm.pylibrmm.memory_resource import get_per_device_resource, set_per_device_resource
 from rmm.pylibrmm.stream import DEFAULT_STREAM
 
 from rmm_ext._base.environment import keep_nccl_registration_off
@@ -60,6 +61,14 @@ cdef extern from "bindings/resources.hpp" namespace "rmm_ext" nogil:
 
     WatchedResource* new_watched_resource(int, device_async_resource_ref) except +raise_in_python
 
+    cdef cppclass CppSplitResource "rmm_ext::SplitResource":
+        pass
+
+    CppSplitResource* new_split_resource(
+        int, device_async_resource_ref, device_async_resource_ref
+    ) except +raise_in_python
+
+    void point_at(optional[device_async_resource_ref]&, CppSplitResource&) noexcept
     void point_at(optional[device_async_resource_ref]&, PoolResource&) noexcept
     void point_at(optional[device_async_resource_ref]&, WatchedResource&) noexcept
     void point_at(optional[device_async_resource_ref]&, CppDeferredResource&) noexcept
@@ -214,6 +223,27 @@ cdef class PoolMemoryResource(RmmPool):
             self.c_watched.reset()
 
 
+cdef class SplitResource(DeviceMemoryResource):
+    """Sends PyTorch's requests to `upstream_mr`, and those of all other libraries to `others`."""
+
+    cdef unique_ptr[CppSplitResource] c_obj
+    cdef readonly DeviceMemoryResource upstream_mr, others
+
+    def __cinit__(
+        self,
+        int device,
+        DeviceMemoryResource upstream_mr not None,
+        DeviceMemoryResource others not None,
+    ):
+        self.upstream_mr, self.others = upstream_mr, others
+        self.c_obj.reset(new_split_resource(device, upstream_mr.get_mr(), others.get_mr()))
+        point_at(self.c_ref, deref(self.c_obj))
+
+    def __dealloc__(self):
+        with nogil:
+            self.c_obj.reset()
+
+
 cdef class DeferredResource(DeviceMemoryResource):
     """Stands in for the resource that `build()` returns, until the first allocation calls it."""
 
@@ -228,23 +258,73 @@ cdef class DeferredResource(DeviceMemoryResource):
         self.c_obj.reset(new_deferred_resource(device, <PyObject*>self, _build_upstream))
         point_at(self.c_ref, deref(self.c_obj))
 
-
-def _build_once(DeferredResource deferred):
-    with deferred._building:
-        if deferred.upstream_mr is None:
-            deferred.upstream_mr = deferred._build()
+    def build(self):
+        with self._building:
+            if self.upstream_mr is None:
+                self.upstream_mr = self._build()
 
 
 cdef void _build_upstream(PyObject* owner, BuildResult& result) noexcept with gil:
     cdef DeferredResource deferred = <DeferredResource>owner
     try:
-        Uninterrupted(_build_once)(deferred)
+        Uninterrupted(deferred.build)()
         if deferred.upstream_mr is None:
             raise RuntimeError("rmm_ext: the program began to exit while its pool was being built.")
         result.succeed(deferred.upstream_mr.get_mr())
     except BaseException as error:
         result.out_of_memory = isinstance(error, MemoryError)
         result.error = (str(error) or repr(error)).encode(errors="replace")
+
+
+# RMM's own functions, which rmm_ext's watch on `rmm.mr` does not see.
+resource_of, set_resource = get_per_device_resource, set_per_device_resource
+
+_PASS_THROUGH = (
+    DeferredResource,
+    SplitResource,
+    mr.FailureCallbackResourceAdaptor,
+    mr.LimitingResourceAdaptor,
+    mr.LoggingResourceAdaptor,
+    mr.PrefetchResourceAdaptor,
+    mr.StatisticsResourceAdaptor,
+    mr.TrackingResourceAdaptor,
+)
+
+
+def upstreams(resource):
+    """The resource, the one that it takes its memory from, and so on."""
+    found = [resource]
+    while (upstream := getattr(found[-1], "upstream_mr", None)) is not None:
+        found.append(upstream)
+    return found
+
+
+def layers(int device):
+    """The device's adaptors, outermost first, and then the resource that provides the memory."""
+    found = []
+    for resource in upstreams(resource_of(device)):
+        found.append(resource)
+        if not isinstance(resource, _PASS_THROUGH):
+            break
+    return found
+
+
+def draws_on_ours(resource):
+    """Whether its memory comes from one of our pools, or from one that is yet to be built."""
+    *above, last = upstreams(resource)
+    return isinstance(last, (VirtualPoolMemoryResource, DeferredResource)) or any(
+        [isinstance(each, PoolMemoryResource) for each in above]
+    )
+
+
+def require_pausable(int device):
+    resource = layers(device)[-1]
+    if not isinstance(resource, (VirtualPoolMemoryResource, DeferredResource)):
+        raise RuntimeError(
+            f"Only rmm_ext's pool can be paused and resumed, and the resource of GPU {device} is a "
+            f"{type(resource).__name__}. Call rmm_ext.setup() with the default pool, before "
+            "allocating."
+        )
 
 
 def trim_device(int device):

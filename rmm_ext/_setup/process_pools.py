@@ -7,9 +7,13 @@ from typing import Any
 
 from rmm_ext._base.options import Options, parse_options
 from rmm_ext._native import _cuda
-from rmm_ext._native._resource import DeferredResource, VirtualPoolMemoryResource, has_resource
-from rmm_ext._setup import reinitialize, sampling
-from rmm_ext._setup.stats import layers
+from rmm_ext._native._resource import (
+    DeferredResource,
+    VirtualPoolMemoryResource,
+    has_resource,
+    layers,
+)
+from rmm_ext._setup import reinitialize, replacement, sampling
 
 # isort: split
 # After our extension modules, whose import explains a missing or mismatched RMM.
@@ -40,7 +44,7 @@ def apply(given: Mapping[str, Any], own: int) -> bool:
         _own_devices.add(own)
         for device in set(outdated) - {own}:
             waiting = DeferredResource(functools.partial(_build, device), device)
-            rmm.mr.set_per_device_resource(device, waiting)
+            replacement.install(device, waiting)
         return is_new
 
 

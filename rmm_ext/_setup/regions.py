@@ -9,12 +9,10 @@ from typing import ParamSpec, TypeVar
 
 from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._base.options import check_flag
-from rmm_ext._base.sizes import format_bytes
 from rmm_ext._compat.pytorch import backward, caches, nccl
 from rmm_ext._native import _regions
-from rmm_ext._native._resource import DeferredResource, VirtualPoolMemoryResource
+from rmm_ext._native._resource import require_pausable
 from rmm_ext._placement.devices import DeviceLike, parse_device
-from rmm_ext._setup.stats import layers
 
 _LONGEST_NAME = 200
 _Arguments = ParamSpec("_Arguments")
@@ -59,11 +57,12 @@ def pause(name: str | None = None, *, keep: bool = True, device: "DeviceLike | N
     """Gives a region's pages, or the whole pool's, to the driver, and returns the bytes.
 
     It waits for queued work. `keep` saves the contents on the host, and raises MemoryError if there
-    is no room. Addresses stay valid, but no kernel may touch them until `resume`.
+    is no room. That host memory is kept for the next pause, until `trim()`. Addresses stay valid,
+    but no kernel may touch them until `resume`.
     """
     region_name, keep = _name_or_all(name), check_flag("keep", keep, default=True)
     index = parse_device(device)
-    _require_our_pool(index)
+    require_pausable(index)
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized() and not serves_torch():
         warnings.warn(
@@ -72,16 +71,8 @@ def pause(name: str | None = None, *, keep: bool = True, device: "DeviceLike | N
             RuntimeWarning,
             stacklevel=2,
         )
-    released, left = _regions.pause(index, region_name, keep, nccl.registers_graphs())
+    released = _regions.pause(index, region_name, keep, nccl.registers_graphs())
     caches.after_pause(index, of_region=name is not None, keep=keep)
-    if left:
-        warnings.warn(
-            f"{format_bytes(left)} of live memory on GPU {index} was not paused, because it comes "
-            "from cudaMalloc, as expandable_segments:False or a library had asked. Allocate what "
-            "is to be paused inside `with rmm_ext.region(name)`.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
     return released
 
 
@@ -92,17 +83,7 @@ def resume(name: str | None = None, *, device: "DeviceLike | None" = None) -> No
     """
     region_name, index = _name_or_all(name), parse_device(device)
     if not _regions.resume(index, region_name):  # a pool that was replaced while paused resumes too
-        _require_our_pool(index)
-
-
-def _require_our_pool(device: int) -> None:
-    resource = layers(device)[-1]
-    if not isinstance(resource, VirtualPoolMemoryResource | DeferredResource):
-        raise RuntimeError(
-            f"Only rmm_ext's pool can be paused and resumed, and the resource of GPU {device} is a "
-            f"{type(resource).__name__}. Call rmm_ext.setup() with the default pool, before "
-            "allocating."
-        )
+        require_pausable(index)
 
 
 def _name_or_all(name: object) -> str:

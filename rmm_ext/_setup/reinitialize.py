@@ -23,7 +23,7 @@ from rmm_ext._setup.stats import stats
 import rmm
 from rmm.mr import DeviceMemoryResource
 
-from rmm_ext._compat import rmm_callbacks
+from rmm_ext._compat import rapids, rmm_callbacks
 
 _NOT_SUPPORTED = 801  # as the driver numbers it
 
@@ -91,7 +91,7 @@ def install(options: Options, devices: list[int]) -> None:
     with installing:
         for device, resource in build_resources(options, devices, run_hooks=True).items():
             with _cuda.activated(device):  # for the destructor of the resource it replaces
-                rmm.mr.set_per_device_resource(device, resource)
+                replacement.install(device, resource)
             installed[device] = options
 
 
@@ -119,6 +119,7 @@ def build_resources(
         raise
     replacement.watch()
     answering.announce()
+    rapids.install()
     for device in devices:
         sampling.apply(options, device)
     return built

@@ -8,6 +8,7 @@ from rmm_ext._base.stats_record import Stats
 from rmm_ext._native._resource import (
     DeferredResource,
     VirtualPoolMemoryResource,
+    layers,
     torch_bytes,
     trim_device,
 )
@@ -17,15 +18,6 @@ from rmm_ext._placement.devices import DeviceLike, parse_device
 # After our extension modules, whose import explains a missing or mismatched RMM.
 from rmm import mr
 
-_PASS_THROUGH = (
-    DeferredResource,
-    mr.FailureCallbackResourceAdaptor,
-    mr.LimitingResourceAdaptor,
-    mr.LoggingResourceAdaptor,
-    mr.PrefetchResourceAdaptor,
-    mr.StatisticsResourceAdaptor,
-    mr.TrackingResourceAdaptor,
-)
 _ZERO_BEFORE_USE = (
     "live_bytes",
     "peak_live_bytes",
@@ -34,6 +26,7 @@ _ZERO_BEFORE_USE = (
     "torch_live_bytes",
     "failed_requests",
     "paused_bytes",
+    "host_copy_bytes",
     "overflow_bytes",
 )
 
@@ -42,14 +35,6 @@ _ended_peaks: dict[int, Stats] = {}
 # RMM's counter cannot be reset, so its peak tells nothing until it moves. By device: the counter's
 # id, as a reference would keep a replaced resource alive, and that peak.
 _stale_peaks: dict[int, tuple[int, int] | None] = {}
-
-
-def layers(device: int) -> list[mr.DeviceMemoryResource]:
-    """The device's adaptors, outermost first, and then the resource that provides the memory."""
-    found = [mr.get_per_device_resource(device)]
-    while isinstance(found[-1], _PASS_THROUGH) and found[-1].upstream_mr is not None:
-        found.append(found[-1].upstream_mr)
-    return found
 
 
 def stats(device: "DeviceLike | None" = None) -> Stats:
@@ -124,6 +109,7 @@ def _counter(found: list[mr.DeviceMemoryResource]) -> mr.StatisticsResourceAdapt
 def trim(device: "DeviceLike | None" = None) -> int:
     """Gives the device's idle pages back to the driver, and returns the bytes.
 
-    It may wait for the device. While a graph is being captured there, it does nothing.
+    It also frees the host memory that was kept for the next pause. It may wait for the device.
+    While a graph is being captured there, it does nothing.
     """
     return trim_device(parse_device(device))

@@ -8,7 +8,6 @@ import torch as _torch
 
 from rmm_ext._adaptor import choice as _choice
 from rmm_ext._base.environment import read_switch as _read_switch
-from rmm_ext._base.environment import warn_of_memory_saver as _warn_of_memory_saver
 from rmm_ext._compat import multiprocessing_messages as _messages
 from rmm_ext._compat.pytorch import sending as _sending
 
@@ -55,7 +54,6 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
 
         required = _read_switch("RMM_EXT_REQUIRE_ADAPTOR")
         builder.require_cuda_build()
-        _warn_of_memory_saver()
         try:
             made = _choice.Choice(builder.load(), is_adaptor=True)
         except AdaptorError as error:
@@ -72,13 +70,15 @@ class _RmmTorchAllocator(_torch.cuda.memory.CUDAPluggableAllocator):
             plain = fallback.plain_allocator(out_of_memory.allocate_hook())
             made = _choice.Choice(plain, is_adaptor=False)
             statistics.install()
+        # The core has explained a missing RMM by now.
+        from rmm_ext._compat import memory_saver, rmm_callbacks
+
+        memory_saver.install()
         _choice.made = made
         settings.install()
         out_of_memory.install_advice()
         engine_all_reduce.install()
         backward.install_if_wanted()
-        from rmm_ext._compat import rmm_callbacks  # the core has explained a missing RMM by now
-
         rmm_callbacks.install()
         return made.allocator
 

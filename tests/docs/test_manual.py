@@ -84,7 +84,7 @@ def test_the_table_of_libraries_is_the_products():
 
 def test_the_messages_under_troubleshooting_are_the_products():
     texts = []
-    for path in (ROOT / "rmm_ext").rglob("*.*p[py]"):
+    for path in [*ROOT.glob("rmm_ext/**/*.*p[py]"), *ROOT.glob("rmm_ext/**/*.pyx")]:
         texts.append(re.sub(r'"\s+"', "", path.read_text()))
     for path in (ROOT / "rmm_ext").rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))

@@ -38,9 +38,10 @@ class Host {
 
   void save(const void* to, CUdeviceptr from, std::size_t bytes) {
     Buffer& buffer = queue_copy(std::uintptr_t(to), bytes);
-    const auto* below = last_under(buffer.saved, std::uintptr_t(to) + bytes);
-    require(!below || below->first + below->second.bytes <= std::uintptr_t(to),
-            "one range was saved over another");
+    std::erase_if(buffer.saved, [&](const auto& old) {
+      return old.first < std::uintptr_t(to) + bytes &&
+             std::uintptr_t(to) < old.first + old.second.bytes;
+    });
     buffer.saved[std::uintptr_t(to)] = {from, bytes};
     memory_.copy(from, bytes, buffer.used_at, false);
   }
@@ -52,6 +53,12 @@ class Host {
     require(at && at->second.source + offset == to && offset + bytes <= at->second.bytes,
             "a block got contents that were not saved from it");
     memory_.copy(to, bytes, buffer.used_at, true);
+  }
+
+  // After a resume that began then. Its buffers are reused, and what they hold is out of date.
+  void forget_contents_used_since(Time start) {
+    for (auto& [_, buffer] : buffers_)
+      if (buffer.used_at > start) buffer.saved.clear();
   }
 
   bool has_copy() const { return buffers_.size() > abandoned_copies; }

@@ -162,6 +162,7 @@ void Actor::resume(std::optional<std::size_t> index) {
   Locked locked;
   for (Region* region : regions) region->changing = false;
   if (answered && !refused && !is_full) {
+    if (world_.alone) gpu->host.forget_contents_used_since(regions.front()->changing_since);
     for (Region* region : regions) {
       if (!std::exchange(region->paused, false)) continue;
       gpu->memory.check_resumed(*region);

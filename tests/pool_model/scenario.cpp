@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "actor.hpp"
+#include "pools/pausing/host_limit.hpp"
 
 namespace model {
 namespace {
@@ -49,8 +50,8 @@ void check_accounts(World& world, bool thoroughly) {
   if (is_only_pool) {
     require(stats.held_bytes == budget.held.current() && stats.overflow_bytes == budget.host_bytes,
             "the resource's bytes differ from the driver's");
-    require(!gpu->host.has_copy() || std::ranges::any_of(world.regions(), &Region::paused),
-            "a copy stayed on the host although nothing is paused");
+    require(abandoned_copies || stats.host_copy_bytes == gpu->host.pinned_bytes(),
+            "a copy stayed on the host that the accounts do not show");
     require(stats.live_bytes >= world.live_bytes, "live bytes are missing from the accounts");
     require(stats.stream_waits == std::uint64_t(gpu->stream_waits), "stream waits are miscounted");
   }
@@ -210,7 +211,8 @@ void run(const Plan& plan) {
     each->capacity = (64 * MiB) << doublings[random() % std::size(doublings)];
     rmm_ext::TorchResource::of(each->index);
   }
-  core_region(0);  // names them all
+  core_region(0);                           // names them all
+  rmm_ext::rmm_ext_proc_self = "/nowhere";  // the model has no container
   if (plan.faults) count_warnings_of_abandoned_copies();
   if (plan.faults) faults.start(plan.seed);
   for (World& world : worlds) start(world, random);

@@ -96,7 +96,7 @@ def test_another_process_can_have_all_of_it_and_a_resume_can_be_tried_again():
     assert (mark_of(engine), is_mapped(trainer)) == (2, False)
     simcuda.take(0, -20 * MIB)
     resume()
-    assert (mark_of(trainer), simcuda.host_used()) == (1, 0)
+    assert mark_of(trainer) == 1
 
 
 @pytest.mark.simulated(devices=1, gib=1, host_mib=50, compute=True)
@@ -335,8 +335,10 @@ def test_a_fault_at_any_call_leaves_all_or_none(action, function, status):
             is_paused = action is resume
         was_reached = not simcuda.clear_failures()
         assert {is_mapped(tensor) for tensor, _ in live} == {not is_paused}
-        assert (simcuda.used(0) == 0) == (simcuda.host_used() > 0) == is_paused
+        assert (simcuda.used(0) == 0) == is_paused
+        assert simcuda.host_used() == rmm_ext.stats().host_copy_bytes
         resume()
+        rmm_ext.trim()  # so that the next pause pins again
         assert is_intact(live)
         if not was_reached:
             break

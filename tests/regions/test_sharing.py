@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import rmm_ext
-from pytorch.helpers import FORK, MIB, started, use_ours
-from regions.helpers import mark_of, marked
+import simcuda
+from pytorch.helpers import FORK, MIB, block, started, use_ours
+from regions.helpers import is_mapped, mark_of, marked
 from rmm_ext import pause, region, resume
 
 WAIT = 60
@@ -94,3 +95,30 @@ def test_a_paused_tensor_can_be_neither_opened_nor_sent(other):
 def test_pytorch_s_own_allocator_opens_a_legacy_ipc_region(other):
     use_ours()
     assert other(region("shared", legacy_ipc=True)(marked)(MIB, 5)) == 5
+
+
+@pytest.mark.simulated(devices=1, gib=1)
+@pytest.mark.parametrize("names", [["staging"] * 3, ["a", "b", "c"]])
+def test_a_paused_trainer_sends_from_another_region_whose_pages_do_not_pile_up(other, names):
+    use_ours()
+    trainer = marked(4 * MIB, 9)
+    for turn, name in enumerate(names):
+        pause()
+        assert simcuda.used(0) == 0
+        assert other(region(name)(marked)(200 * MIB, turn)) == turn
+        other(None)
+        resume()
+    assert mark_of(trainer) == 9
+
+
+@pytest.mark.simulated(devices=1, gib=1)
+def test_a_resume_takes_back_what_was_sent_once_its_receiver_has_dropped_it(other):
+    use_ours()
+    trainer = block(600 * MIB)
+    pause()
+    assert other(region("staging")(marked)(600 * MIB, 1)) == 1
+    with pytest.raises(MemoryError, match="still paused"):
+        resume()
+    other(None)
+    resume()
+    assert is_mapped(trainer)

@@ -77,14 +77,6 @@ def test_after_torch_has_initialised_cuda_it_says_what_to_move():
     assert (torch.cuda.current_device(), simcuda.contexts()) == (0, {0})
 
 
-def test_it_warns_that_torch_memory_savers_pause_will_free_nothing(monkeypatch):
-    monkeypatch.setenv("LD_PRELOAD", "/lib/torch_memory_saver_hook_mode_preload.so", prepend=":")
-    with pytest.warns(RuntimeWarning, match=r"pause\(\) frees nothing") as caught:
-        setup()
-        setup()
-    assert len(caught) == 1
-
-
 def test_it_also_notices_cuda_started_from_cpp():
     torch._C._cuda_init()
     assert not torch.cuda.is_initialized()

@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Our own packages are listed because a hook on a module must be in place before its import begins.
-_LIBRARIES = {"torch", "rmm", "cupy", "numba.cuda", "rmm_ext._native", "rmm_ext.allocators"}
+_LIBRARIES = {
+    *("torch", "rmm", "cupy", "numba.cuda"),
+    # These import those, but a hook on a module must be in place before its import begins.
+    *("rmm_ext._native", "rmm_ext.allocators", "cudf_polars", "dask_cuda", "torch_memory_saver"),
+}
 
 
 def wait_for_a_gpu_library() -> None:

@@ -23,6 +23,7 @@ _GAUGES = {
     "peak_held_bytes": "The most that was ever held.",
     "maximum_bytes": "The most that the pool may hold.",
     "paused_bytes": "Given back to the driver until a resume.",
+    "host_copy_bytes": "Pinned on the host for what is paused, or kept for the next pause.",
     "overflow_bytes": "In pages that the host's memory backs.",
 }
 _COUNTERS = {

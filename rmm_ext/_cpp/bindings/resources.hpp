@@ -21,6 +21,11 @@ inline WatchedResource* new_watched_resource(int device, rmm::device_async_resou
   return new WatchedResource(device, target);
 }
 
+inline SplitResource* new_split_resource(int device, rmm::device_async_resource_ref for_torch,
+                                         rmm::device_async_resource_ref for_others) {
+  return new SplitResource(device, for_torch, for_others);
+}
+
 // Trims every pool of ours on the device, replaced ones too. Returns the bytes.
 inline std::size_t trim_pools(int device) { return Pools::of(device).trim(); }
 

@@ -21,8 +21,8 @@ const Region& Region::named(const std::string& name, bool legacy_ipc) {
     throw std::invalid_argument("rmm_ext: a process can name " + std::to_string(most_regions) +
                                 " regions, and \"" + name +
                                 "\" would be one more. Enter the same names again.");
-  const Region first{name, legacy_ipc, unsigned(regions_by_name.size() + 1)};
-  const Region& region = regions_by_name.try_emplace(name, first).first->second;
+  const unsigned number = regions_by_name.size() + 1;
+  const Region& region = regions_by_name.try_emplace(name, name, legacy_ipc, number).first->second;
   if (region.legacy_ipc != legacy_ipc)
     throw std::invalid_argument("rmm_ext: region \"" + name + "\" was first entered with " +
                                 (legacy_ipc ? "legacy_ipc=False" : "legacy_ipc=True") +

@@ -1,5 +1,6 @@
 #include "pools/pause.hpp"
 
+#include "pools/pausing/host_limit.hpp"
 #include "pools/pausing/openings.hpp"
 #include "pools/pools.hpp"
 
@@ -32,6 +33,14 @@ MemberList pausable_in(const SectionList& sections) {
         if (!member->kind.from_malloc && member->kind.overflows == overflows)
           members.push_back(member);
   return members;
+}
+
+std::vector<Range> live_blocks_of(const Member& member) {
+  std::vector<Range> ranges;
+  for (const Block& block : member.blocks())
+    if (block.state == Block::State::live) ranges.push_back({block.address, block.bytes});
+  std::ranges::sort(ranges, {}, &Range::address);
+  return ranges;
 }
 
 // Once one page has gone there is no way back that cannot fail, so the rest must follow.
@@ -88,6 +97,8 @@ class Operation {
       pools_.members.section_of(*family, region_);
     if (chosen(State::running).empty() && !held_by(pausable_in(chosen(State::paused)))) return 0;
     refuse_capture(device_);
+    // A sent tensor that its receiver has dropped would be saved, and keep its region paused.
+    if (const auto release = Recovery::release_tensors.load()) guard_.unlocked(release);
     wait_unlocked(device_.accessors);
     pools_.recovery.collect(guard_, true);
     pools_.recovery.take_back_spare_segments(guard_);
@@ -114,11 +125,11 @@ class Operation {
     }
     released += held_by(members);
     const DeviceSet peers = device_.accessors;
+    for (auto ranges = needed.begin(); Member* member : members) {
+      copies.push_back(keep && !ranges->empty() ? make_copy(*member, *ranges) : nullptr);
+      ++ranges;
+    }
     guard_.unlocked([&] {
-      for (const auto& ranges : needed) {
-        const bool is_saved = keep && !ranges.empty();
-        copies.push_back(is_saved ? std::make_unique<HostCopy>(device_.index, ranges) : nullptr);
-      }
       wait_for_every_user(peers);  // for what was queued since the first wait
       for (const auto& copy : copies)
         if (copy) copy->start_saving();
@@ -140,7 +151,7 @@ class Operation {
     return released - held_by(members);
   }
 
-  bool resume() {
+  bool resume(CopyFate fate) {
     const auto paused = [&] { return pausable_in(chosen(State::paused)); };
     if (chosen(State::paused).empty()) return false;
     refuse_capture(device_);
@@ -152,9 +163,9 @@ class Operation {
     // What had overflowed gets the host's pages again only if the GPU has none to spare.
     if (request.bytes != needed_by(paused(), false)) pools_.recovery.reclaim(guard_, shortage);
     try {
-      try_to_resume();
+      try_to_resume(fate);
     } catch (const OutOfMemory&) {
-      pools_.recovery.serve(guard_, shortage, [&] { try_to_resume(); });
+      pools_.recovery.serve(guard_, shortage, [&] { try_to_resume(fate); });
     }
     return true;
   }
@@ -242,7 +253,35 @@ class Operation {
     guard_.unlocked([&] { wait_for_every_user(peers); });
   }
 
-  void try_to_resume() {
+  std::unique_ptr<HostCopy> make_copy(Member& member, const std::vector<Range>& ranges) {
+    const std::vector<Range> blocks = live_blocks_of(member);
+    const auto arranged = [&](std::unique_ptr<HostCopy> copy) {
+      if (!copy) copy = std::make_unique<HostCopy>(device_.index);
+      guard_.unlocked([&] { copy->arrange(ranges, blocks); });
+      return copy;
+    };
+    const bool had_spare = bool(member.spare_copy);
+    try {
+      return arranged(std::move(member.spare_copy));
+    } catch (const OutOfMemory&) {
+      auto spares = pools_.take_spare_copies();
+      if (spares.empty() && !had_spare) throw;
+      guard_.unlocked([&] { spares.clear(); });
+    }
+    return arranged(nullptr);
+  }
+
+  // Another process of the container may be about to pause, and need as much.
+  CopyFate fate_of_copies(const MemberList& members, CopyFate wanted) {
+    std::size_t bytes = 0;
+    for (const Member* member : members)
+      if (member->pausing.contents) bytes += member->pausing.contents->pinned_bytes();
+    const bool is_short =
+        bytes && wanted == CopyFate::reused && guard_.unlocked(HostLimit::read).room < bytes;
+    return is_short ? CopyFate::freed : wanted;
+  }
+
+  void try_to_resume(CopyFate fate) {
     const auto no_capture = keep_captures_out();
     for (Member* member : pausable_in(chosen(State::paused))) member->trim();
     std::vector<std::unique_ptr<HostCopy>> copies;
@@ -250,6 +289,7 @@ class Operation {
     Change change(chosen(State::paused), State::paused);
     const MemberList& members = change.members;
     copies.reserve(members.size());
+    fate = fate_of_copies(members, fate);
     const bool may_split_blocks = !(pools_.members.needs() & one_allocation);
     if (needed_by(members, false) > obtainable_memory(device_.index)) throw out_of_memory(members);
     try {
@@ -266,7 +306,13 @@ class Operation {
     }
     for (Member* member : members) {
       member->pausing.finish_resume();
-      copies.push_back(std::move(member->pausing.contents));
+      std::unique_ptr<HostCopy> copy = std::move(member->pausing.contents);
+      if (copy && fate != CopyFate::freed) {
+        copy->is_retained = fate == CopyFate::retained;
+        member->spare_copy = std::move(copy);
+      } else {
+        copies.push_back(std::move(copy));
+      }
     }
     change.finish(State::running, pools_.ledger);
   }
@@ -309,8 +355,8 @@ std::size_t pause(int device, const Region* region, bool keep, bool graphs_are_r
   return Operation(device, region, "pause").pause(keep, graphs_are_registered);
 }
 
-bool resume(int device, const Region* region) {
-  return Operation(device, region, "resume").resume();
+bool resume(int device, const Region* region, CopyFate fate) {
+  return Operation(device, region, "resume").resume(fate);
 }
 
 }  // namespace rmm_ext

@@ -37,6 +37,8 @@ FamilyStats Pools::stats_of(const Family& family) const noexcept {
     const PoolCounters& counters = member->pool.counters();
     sum.other_live_bytes += member->other_live_bytes();
     if (member->is_paused()) sum.paused_bytes += member->pausing.needed_bytes();
+    for (const HostCopy* copy : {member->pausing.contents.get(), member->spare_copy.get()})
+      if (copy) sum.host_copy_bytes += copy->pinned_bytes();
     sum.overflow_bytes += member->host_bytes();
     sum.driver_calls += counters.driver_calls;
     sum.page_moves += counters.page_moves;
@@ -53,7 +55,21 @@ std::size_t Pools::trim(const Family* only) {
   std::size_t released = 0;
   for (const auto& member : members.all())
     if (!only || member->family.get() == only) released += member->trim();
+  if (std::ranges::any_of(members.all(), [](auto& member) { return bool(member->spare_copy); })) {
+    const auto no_new_capture =
+        guard.unlocked([&] { return std::unique_lock(device.captures.gate); });
+    auto copies = take_spare_copies(only);
+    guard.unlocked([&] { copies.clear(); });
+  }
   return released;
+}
+
+std::vector<std::unique_ptr<HostCopy>> Pools::take_spare_copies(const Family* only) {
+  std::vector<std::unique_ptr<HostCopy>> copies;
+  for (const auto& member : members.all())
+    if (member->spare_copy && (!only || member->family.get() == only) && !device.captures.any())
+      copies.push_back(std::move(member->spare_copy));
+  return copies;
 }
 
 void Pools::set_needs(unsigned which, unsigned needs) {

@@ -7,7 +7,7 @@ namespace rmm_ext {
 // The fields of rmm_ext.Stats.
 struct FamilyStats {
   std::size_t live_bytes = 0, peak_live_bytes = 0, held_bytes = 0, peak_held_bytes = 0;
-  std::size_t other_live_bytes = 0, paused_bytes = 0, overflow_bytes = 0;
+  std::size_t other_live_bytes = 0, paused_bytes = 0, host_copy_bytes = 0, overflow_bytes = 0;
   std::uint64_t driver_calls = 0, page_moves = 0, stream_waits = 0, host_waits = 0;
   std::uint64_t failed_requests = 0;
 };
@@ -21,7 +21,10 @@ class Pools : public PerDevice<Pools> {
   // Gives back or takes pages to suit the new sizes. If that fails, the old options stay.
   void configure(Family& family, const PoolOptions& options);
   FamilyStats stats_of(const Family& family) const noexcept;  // the caller holds the lock
-  std::size_t trim(const Family* only = nullptr);             // returns the bytes
+  std::size_t trim(const Family* only = nullptr);             // returns the GPU's bytes
+  // Takes the host memory that was kept for the next pause. The caller holds the lock, and destroys
+  // the result without it.
+  std::vector<std::unique_ptr<HostCopy>> take_spare_copies(const Family* only = nullptr);
 
   // Sets those of the device's own needs that are in `which`. Pools that no request can reach any
   // more give up their idle pages.

@@ -162,4 +162,32 @@ AnyResource& DeferredResource::target() const {
 
 rmm::device_async_resource_ref DeferredResource::ref() noexcept { return *this; }
 
+SplitResource::SplitResource(int device, rmm::device_async_resource_ref for_torch,
+                             rmm::device_async_resource_ref for_others)
+    : state_(new State{device, AnyResource(for_torch), AnyResource(for_others)}) {}
+
+void* SplitResource::allocate(cuda::stream_ref stream, std::size_t bytes, std::size_t alignment) {
+  if (!outer_request) return state_->for_others.allocate(stream, bytes, alignment);
+  void* const ptr = state_->for_torch.allocate(stream, bytes, alignment);
+  try {
+    const std::lock_guard guard(state_->mutex);
+    state_->blocks_of_torch.insert(ptr);
+  } catch (...) {
+    state_->for_torch.deallocate(stream, ptr, bytes, alignment);
+    throw;
+  }
+  return ptr;
+}
+
+void SplitResource::deallocate(cuda::stream_ref stream, void* ptr, std::size_t bytes,
+                               std::size_t alignment) noexcept {
+  if (in_forked_child()) return;
+  std::unique_lock guard(state_->mutex);
+  const bool is_torch = state_->blocks_of_torch.erase(ptr);
+  guard.unlock();
+  (is_torch ? state_->for_torch : state_->for_others).deallocate(stream, ptr, bytes, alignment);
+}
+
+rmm::device_async_resource_ref SplitResource::ref() noexcept { return *this; }
+
 }  // namespace rmm_ext

@@ -6,8 +6,10 @@
 #include <cuda/stream>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <rmm/aligned.hpp>
 #include <rmm/resource_ref.hpp>
+#include <unordered_set>
 
 #include "pools/pools.hpp"
 
@@ -109,6 +111,33 @@ class DeferredResource : public ResourceBase<DeferredResource> {
     Build build;
     std::atomic<AnyResource*> target{nullptr};
     ~State() { delete target.load(); }
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+// Sends PyTorch's requests to one resource, and those of all other libraries to another.
+class SplitResource : public ResourceBase<SplitResource> {
+ public:
+  SplitResource(int device, rmm::device_async_resource_ref for_torch,
+                rmm::device_async_resource_ref for_others);
+
+  void* allocate(cuda::stream_ref stream, std::size_t bytes,
+                 std::size_t alignment = rmm::CUDA_ALLOCATION_ALIGNMENT);
+  void deallocate(cuda::stream_ref stream, void* ptr, std::size_t bytes,
+                  std::size_t alignment = rmm::CUDA_ALLOCATION_ALIGNMENT) noexcept;
+  bool operator==(const SplitResource& other) const noexcept { return state_ == other.state_; }
+
+  const AnyResource& for_torch() const noexcept { return state_->for_torch; }
+  int device() const noexcept { return state_->device; }
+  rmm::device_async_resource_ref ref() noexcept;
+
+ private:
+  struct State {
+    int device;
+    AnyResource for_torch, for_others;
+    std::mutex mutex{};
+    std::unordered_set<void*> blocks_of_torch{};
   };
 
   std::shared_ptr<State> state_;

@@ -12,6 +12,8 @@ namespace {
 const PoolResource* as_pool(const AnyResource& resource) {
   if (auto* pool = cuda::mr::resource_cast<PoolResource>(&resource)) [[likely]]
     return pool;
+  if (auto* split = cuda::mr::resource_cast<SplitResource>(&resource))
+    return as_pool(split->for_torch());
   auto* deferred = cuda::mr::resource_cast<DeferredResource>(&resource);
   const AnyResource* target = deferred ? deferred->target_if_built() : nullptr;
   return target ? cuda::mr::resource_cast<PoolResource>(target) : nullptr;

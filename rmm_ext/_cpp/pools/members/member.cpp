@@ -25,6 +25,7 @@ void Member::forget_other_bytes(std::size_t bytes) noexcept {
 
 std::size_t Member::trim(std::size_t keep_bytes) {
   if (section->state == Section::State::changing || device_.captures.any()) return 0;
+  if (spare_copy && !pausing.needs_pages()) spare_copy.reset();
   if (!paused_) {
     pausing.regrowth().forget();
     return pool.trim(keep_bytes);
@@ -47,9 +48,25 @@ void Member::set_paused(bool paused) noexcept {
   budget_.other_bytes += paused ? -other_live_bytes_ : other_live_bytes_;
 }
 
-// The pages of overflow know their own two limits.
+std::size_t Member::margin_bytes() const noexcept {
+  return kind.region && is_running() ? kind.region->margin_bytes.load() : 0;
+}
+
+OutOfMemory Member::refusal(std::size_t bytes) const {
+  const OutOfMemory error = budget_.refusal(bytes, family.get());
+  if (!margin_bytes()) return error;
+  return OutOfMemory(error.what() + (" torch_memory_saver's memory_margin_bytes keeps " +
+                                     format_bytes(margin_bytes()) + " free."));
+}
+
 std::size_t Member::room() const noexcept {
-  return kind.overflows ? unlimited : budget_.room(family.get());
+  if (kind.overflows) return unlimited;  // those pages know their own two limits
+  const std::size_t room = budget_.room(family.get()), margin = margin_bytes();
+  try {
+    return margin ? std::min(room, excess(obtainable_memory(device_.index), margin)) : room;
+  } catch (const std::exception&) {
+    return room;  // the attempt to grow reports what is wrong with the driver
+  }
 }
 
 std::size_t Member::likely_peak_bytes() const noexcept {

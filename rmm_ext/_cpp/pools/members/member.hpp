@@ -51,7 +51,7 @@ class Member final : PoolOwner {
     pausing.regrowth().before_request(request.bytes);
     Block* block = pool.allocate(request.bytes, request.stream, request.destination);
     if (!block) [[unlikely]]
-      throw budget_.refusal(request.bytes, family.get());
+      throw refusal(request.bytes);
     note_live(*block, request.client, block->bytes);
     return block;
   }
@@ -87,6 +87,7 @@ class Member final : PoolOwner {
   const std::shared_ptr<Section> section;
   Pool pool;
   Pausing pausing{pool};
+  std::unique_ptr<HostCopy> spare_copy;  // that of the last pause, kept for the next
 
  private:
   void note_live(Block& block, Client client, std::size_t added) noexcept {
@@ -98,6 +99,8 @@ class Member final : PoolOwner {
     budget_.other_bytes += added;
   }
   void forget_other_bytes(std::size_t bytes) noexcept;
+  std::size_t margin_bytes() const noexcept;
+  OutOfMemory refusal(std::size_t bytes) const;
 
   std::size_t room() const noexcept override;
   std::size_t likely_peak_bytes() const noexcept override;

@@ -74,6 +74,7 @@ void Members::destroy_unused(int index) noexcept try {
       if (!idle || device.captures.any()) return;
       if (member->section->state == Section::State::changing) continue;
       member->pausing.contents.reset();
+      member->spare_copy.reset();
       member->pool.release_everything();
     } catch (const CudaError& error) {
       warn(error, "The pool's memory stays allocated until the process ends.");

@@ -20,6 +20,7 @@ struct OpenScopes {
   std::mutex mutex;
   Index index;
   std::uint64_t last_serial = 0;
+  const Region* by_default = nullptr;  // counts as an open scope
   void (*listener)(bool) noexcept = nullptr;
 };
 auto& open_scopes = *new OpenScopes;  // requests come until the very end
@@ -76,12 +77,15 @@ const RegionScope* RegionScope::newest(const RegionScope* found, Key key, const 
   const RegionScope* const of_thread = newest(nullptr, thread_number(), nullptr);
   if (of_thread && !of_thread->region_) return nullptr;
   const RegionScope* found = nullptr;
-  const bool is_in_generator = python_frames::any_running([&](const python_frames::Running& frame) {
-    found = newest(found, Key(frame.address), frame.instruction);
-    return found && frame.is_generator;
-  });
+  const bool is_in_generator = !open_scopes.index.empty() &&
+                               python_frames::any_running([&](const python_frames::Running& frame) {
+                                 found = newest(found, Key(frame.address), frame.instruction);
+                                 return found && frame.is_generator;
+                               });
   if (!is_in_generator) found = newest(found, thread_number(), nullptr);
-  return found ? found->region_ : carried_region();
+  if (found) return found->region_;
+  const Region* const carried = carried_region();
+  return carried ? carried : open_scopes.by_default;
 }
 
 bool RegionScope::applies_here() const noexcept {
@@ -122,6 +126,12 @@ void RegionScope::leave() noexcept {
   for (const Frame& frame : frames_) open_scopes.index.erase({frame.key, serial});
   open_scopes.index.erase({thread_, serial});
   if (--open_count_ == 0 && open_scopes.listener) open_scopes.listener(false);
+}
+
+void RegionScope::set_default(const Region& region) {
+  const std::lock_guard guard(open_scopes.mutex);
+  if (std::exchange(open_scopes.by_default, &region)) return;
+  if (++open_count_ == 1 && open_scopes.listener) open_scopes.listener(true);
 }
 
 void RegionScope::use_carrier(const Carrier& carrier) { region_carrier = &carrier; }

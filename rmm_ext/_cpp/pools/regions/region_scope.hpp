@@ -42,6 +42,9 @@ class RegionScope {
     return find_current();
   }
 
+  // From now on, what no scope applies to belongs to this region, on every thread.
+  static void set_default(const Region& region);
+
   static void use_carrier(const Carrier& carrier);  // which must last for ever
   // Gives the region to the threads that work for this one. Returns the one that they had.
   static const Region* carry(const Region* region);
