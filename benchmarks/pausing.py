@@ -3,18 +3,18 @@
 import argparse
 import dataclasses
 import itertools
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import rmm
 import torch
+from torch_memory_saver import configure_subprocess, torch_memory_saver
 
 import rmm_ext
 from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
-from benchmarks.measure import handle_each
-from benchmarks.measure.handle_each import Cost, cost_of
 from benchmarks.measure.isolation import Servers
 from benchmarks.report import page
 from benchmarks.report.table import Table
@@ -29,16 +29,22 @@ JOBS = (
     *("fixed-gpt2", "fixed-llama", "changing-gpt2", "columns-table"),
 )
 _PARTS = {"first": slice(1), "later": slice(1, None)}  # of the cycles
+_ROUNDING = 5e-4  # the table shows whole milliseconds
+_COUNTED = (
+    *("cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemUnmap", "cuMemRelease"),
+    *("cuMemHostAlloc", "cuMemFreeHost", "cuMemcpyDtoHAsync", "cuMemcpyHtoDAsync"),
+    *("cudaHostAlloc", "cudaFreeHost", "cudaMemcpy", "cudaMemcpyAsync"),
+)
 
 
-class Peer(NamedTuple):
-    as_it_is: Cost
-    emptied: Cost  # with the segments that `empty_cache` leaves
+class Cost(NamedTuple):
+    seconds: float  # modelled
+    calls: int
 
 
 class Cycle(NamedTuple):
     live_page_bytes: int
-    copied_bytes: int
+    pinned_bytes: int
     copy_seconds: float  # of the live pages, out and in, as one block
     cost: Cost
     first_step_calls: int
@@ -48,6 +54,19 @@ class Cycle(NamedTuple):
 class Run(NamedTuple):
     cycles: list[Cycle]
     peak_held_bytes: int
+
+
+def cost_of(*actions: Callable[[], object]) -> Cost:
+    def now() -> Cost:
+        torch.cuda.synchronize()
+        simulator = machine.simulator()
+        return Cost(simulator.clock(), sum(map(simulator.calls, _COUNTED)))
+
+    before = now()
+    for action in actions:
+        action()
+    after = now()
+    return Cost(after.seconds - before.seconds, after.calls - before.calls)
 
 
 def _steps(job: str) -> Iterator[None]:
@@ -78,19 +97,22 @@ def _live_page_bytes() -> int:
     return len(pages) * machine.PAGE
 
 
-def peer(allocator: Allocator, job: str) -> Peer:
+def peer(allocator: Allocator, job: str, is_tuned: bool) -> list[Cost]:
+    """Each cycle under torch_memory_saver, which must be preloaded.
+
+    Tuned, it empties PyTorch's cache before each pause, and retains its backups.
+    """
+    os.environ.update(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP=str(int(job != _CACHE)))
     machine.start_clock_for_replay(machine.CLOCKS[0])  # it waits for each copy, so either will do
     allocators.install(allocator)
-    steps = _steps(job)  # which keeps the tensors
+    torch_memory_saver.retain_cpu_backup = is_tuned
+    actions = [torch.cuda.empty_cache] * is_tuned
+    steps, costs = _steps(job), []
     _take(steps, catalogue.SETTLING_STEPS)
-
-    def cycle() -> Cost:
-        sizes = [segment["total_size"] for segment in torch.cuda.memory._snapshot()["segments"]]
-        return handle_each.cycle(sizes, keep=job != _CACHE)[0] if sizes else Cost(0, 0)
-
-    as_it_is = cycle()
-    torch.cuda.empty_cache()
-    return Peer(as_it_is, cycle())
+    for _ in range(CYCLES):
+        costs.append(cost_of(*actions, torch_memory_saver.pause, torch_memory_saver.resume))
+        _take(steps, TURNS)
+    return costs
 
 
 def unpaused(allocator: Allocator, job: str, in_region: bool) -> int:
@@ -109,14 +131,11 @@ def paused(allocator: Allocator, job: str, clock: str) -> Run:
     _take(steps, catalogue.SETTLING_STEPS)
     for _ in range(CYCLES):
         live = _live_page_bytes()
+        both = cost_of(lambda: rmm_ext.pause(keep=keep), rmm_ext.resume)
         pinned = machine.simulator().host_used()
-        pause = cost_of(lambda: rmm_ext.pause(keep=keep))
-        copied = machine.simulator().host_used() - pinned
-        copy = handle_each.cycle([live], keep=keep)[1] if live else 0
-        resume = cost_of(rmm_ext.resume)
+        copy = keep * 2 * live / (1e9 * machine.simulator().prices()["host_link"].value)
         first, later = cost_of(lambda: next(steps)), cost_of(lambda: _take(steps, TURNS - 1))
-        both = Cost(pause.seconds + resume.seconds, pause.calls + resume.calls)
-        cycles.append(Cycle(live, copied, copy, both, first.calls, later.calls))
+        cycles.append(Cycle(live, pinned, copy, both, first.calls, later.calls))
     return Run(cycles, rmm_ext.stats().peak_held_bytes or 0)
 
 
@@ -124,61 +143,79 @@ def _parted(figures: Iterable[object], form: str = "") -> str:
     return " / ".join(format(figure, form) for figure in figures)
 
 
-def _judge_cycles(table: Table, name: str, by_clock: list[list[Cycle]], theirs: Peer) -> None:
-    """The worst cycle counts."""
+def _judge_cycles(
+    table: Table, job: str, label: str, runs: list[Run], peers: list[list[Cost]]
+) -> None:
+    """The worst cycle counts. Each is held against the same cycle of the peer as it comes."""
+    part, is_first = _PARTS[label], label == "first"
+    by_clock = [run.cycles[part] for run in runs]
     cycles = list(itertools.chain(*by_clock))
     live = max(cycle.live_page_bytes for cycle in cycles)
     if not live:
         return
-    copied = max(cycle.copied_bytes / cycle.live_page_bytes for cycle in cycles)
-    calls = max(cycle.cost.calls for cycle in cycles)
-    seconds = max(cycle.cost.seconds for cycle in cycles)
+    pinned = max(cycle.pinned_bytes / cycle.live_page_bytes for cycle in cycles)
     over = [
         max(cycle.cost.seconds / cycle.copy_seconds - 1 for cycle in each)
         for each in by_clock
-        if copied
+        if pinned and not is_first
     ]
-    cells = [name, f"{live / GIB:.2f}", f"{copied:.3f}", _parted(over, "+.1%")]
-    cells += [_parted((1e3 * each for each in (seconds, *(c.seconds for c in theirs))), ".0f")]
-    cells += [_parted((calls, *(cost.calls for cost in theirs)))]
-    table.judge(
-        cells, [copied <= 1, max(over) <= 0.1 if over else None, calls <= theirs.as_it_is.calls]
-    )
+    compared = [[cycle.cost for cycle in cycles], *(costs[part] for costs in peers)]
+    cells = [f"{job}, {label}", f"{live / GIB:.2f}", f"{pinned:.3f}", _parted(over, "+.1%")]
+    cells += [_parted((1e3 * max(cost.seconds for cost in costs) for costs in compared), ".0f")]
+    cells += [_parted(max(cost.calls for cost in costs) for costs in compared)]
+    pairs = [
+        (cycle.cost, theirs)
+        for each in by_clock
+        for cycle, theirs in zip(each, peers[0][part], strict=True)
+    ]
+    verdicts = [
+        pinned <= 1 if is_first else None,
+        max(over) <= 0.1 if over else None,
+        all(ours.seconds <= theirs.seconds + _ROUNDING for ours, theirs in pairs),
+        all(ours.calls <= theirs.calls for ours, theirs in pairs),
+    ]
+    table.judge(cells, verdicts)
 
 
 def _judge_steps(table: Table, job: str, runs: list[Run], main: int, region: int) -> None:
     parts = [[cycle for run in runs for cycle in run.cycles[part]] for part in _PARTS.values()]
     first = [max(cycle.first_step_calls for cycle in part) for part in parts]
     later = [max(cycle.later_calls for cycle in part) for part in parts]
-    held = (region, max(run.peak_held_bytes for run in runs))
-    table.judge(
-        [job, _parted(first), _parted(later), *(f"{each / main:.3f}" for each in held)],
+    held = max(run.peak_held_bytes for run in runs)
+    cells = [job, _parted(first), _parted(later), f"{region / main:.3f}", f"{held / main:.3f}"]
+    verdicts = [
+        not any(later) if _WORKLOADS[job].kind.period == 1 else None,
         # cuBLAS's workspace stays outside a region, which shifts the layout a little either way.
-        [not any(later) if _WORKLOADS[job].kind.period == 1 else None, region <= 1.01 * main],
-    )
+        region <= 1.01 * main,
+        held <= 1.02 * main,
+    ]
+    table.judge(cells, verdicts)
 
 
-def measure(servers: Servers, jobs: list[str]) -> tuple[Table, Table]:
+def measure(servers: Servers, preloaded: Servers, jobs: list[str]) -> tuple[Table, Table]:
     cycling = Table(
         "pausing",
-        "A pause and a resume (simulated, modelled); ms and calls are rmm_ext's / the peer's / the "
-        "peer's after `empty_cache`",
-        ["job, cycle", "live GiB", "copied ÷ live", "over the copy", "ms", "driver calls"],
-        ("copy", "time", "calls"),
+        "A pause and a resume (simulated, modelled). Times and calls are rmm_ext's / the peer's / "
+        "the tuned peer's",
+        ["job, cycle", "live GiB", "pinned ÷ live", "over the copies", "ms", "driver calls"],
+        ("copy", "time", "peer", "calls"),
     )
     stepping = Table(
         "resumed",
         "Driver calls after the first resume / after later ones, and the peak held over that of "
         "the main pool with no pause (simulated)",
         ["job", "first step", "next two", "held in a region", "held with pauses"],
-        ("steps", "region"),
+        ("steps", "region", "held"),
     )
     for job in jobs:
         print(job, file=sys.stderr, flush=True)
-        theirs = servers.call(allocators.DEFAULT, "pausing.peer", job)
+        with configure_subprocess():
+            peers = [
+                preloaded.call(allocators.DEFAULT, "pausing.peer", job, t) for t in (False, True)
+            ]
         runs = [servers.call(allocators.OURS, "pausing.paused", job, c) for c in machine.CLOCKS]
-        for label, part in _PARTS.items():
-            _judge_cycles(cycling, f"{job}, {label}", [run.cycles[part] for run in runs], theirs)
+        for label in _PARTS:
+            _judge_cycles(cycling, job, label, runs, peers)
         if job in _WORKLOADS:
             peaks = [
                 servers.call(allocators.OURS, "pausing.unpaused", job, r) for r in (False, True)
@@ -196,8 +233,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not machine.simulated():
         machine.restart_on_simulated_gpus("benchmarks.pausing", arguments)
-    with Servers() as servers:
-        tables = measure(servers, options.jobs)
+    with Servers() as servers, Servers() as preloaded:
+        tables = measure(servers, preloaded, options.jobs)
     for table in tables:
         table.print()
     if options.docs:
