@@ -28,11 +28,11 @@ Row = tuple[list[str], bool]
 """Its cells, and whether it meets its target."""
 
 
-def _run(options: str, command: str, folder: Path) -> Run:
+def _run(options: str, command: str, folder: Path, *, weighs: bool = False) -> Run:
     if not folder.is_dir():
         sys.exit(f"{folder} is missing. docs/fit.md lists what --checkouts must hold.")
     words = [*options.split(), "--timeout", "1800"]
-    return fit(words, ["sh", "-c", command.format(**_SCRIPTS)], folder)
+    return fit(words, ["sh", "-c", command.format(**_SCRIPTS)], folder, weighs=weighs)
 
 
 def _under_torch(case: cases.Peak | cases.Account, checkouts: Path) -> Any:
@@ -73,7 +73,7 @@ def _accounts(checkouts: Path) -> Iterator[Row]:
 def _costs(checkouts: Path) -> Iterator[Row]:
     from benchmarks.fit import llama
 
-    yield ["Job", "Verdict", "Host memory", "CPU seconds", "Target"], True
+    yield ["Job", "Verdict", "Host memory", "Seconds", "CPU seconds", "Target"], True
     with tempfile.TemporaryDirectory() as folder:
         llama.write_checkpoint("7B", Path(folder))
         for name, options, command, seconds, gib in (
@@ -87,11 +87,12 @@ def _costs(checkouts: Path) -> Iterator[Row]:
             ),
             ("Llama 2 70B, FSDP2", "--gpu b200", "torchrun --nproc-per-node 8 {llama} 70B", 300, 8),
         ):
-            run = _run(options, command, Path(folder))
-            # Both cores are used, so the CPU time is more than the time on an idle machine.
-            is_met = run.cpu_seconds < seconds and run.host_bytes < gib << 30
+            run = _run(options, command, Path(folder), weighs=True)
+            # An idle machine takes no longer than either time.
+            is_met = min(run.seconds, run.cpu_seconds) < seconds and run.host_bytes < gib << 30
             verdict = run.answer["torch"]["verdict"]
-            cells = [name, verdict, format_bytes(run.host_bytes), f"{run.cpu_seconds:.0f}"]
+            cells = [name, verdict, format_bytes(run.host_bytes)]
+            cells += [f"{run.seconds:.0f}", f"{run.cpu_seconds:.0f}"]
             yield [*cells, f"{gib} GiB, {seconds} s"], is_met and verdict == "fits"
 
 

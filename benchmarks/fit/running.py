@@ -22,7 +22,8 @@ class Run:
     """The most that all its processes held at once, with shared pages counted once."""
 
 
-def fit(options: list[str], command: list[str], folder: Path) -> Run:
+def fit(options: list[str], command: list[str], folder: Path, *, weighs: bool) -> Run:
+    """Only with `weighs` is the host's memory measured, which takes a tenth of a core."""
     words = [sys.executable, "-m", "rmm_ext", "fit", "--json", *options, "--", *command]
     start, most = time.monotonic(), 0
     cpu: dict[psutil.Process, float] = {}
@@ -33,7 +34,7 @@ def fit(options: list[str], command: list[str], folder: Path) -> Run:
             with contextlib.suppress(psutil.Error):
                 for each in (process, *process.children(recursive=True)):
                     with contextlib.suppress(psutil.Error):
-                        held += each.memory_full_info().pss
+                        held += each.memory_full_info().pss if weighs else 0
                         cpu[each] = sum(each.cpu_times()[:2])
             most = max(most, held)
             with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):

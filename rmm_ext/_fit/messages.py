@@ -8,6 +8,11 @@ from typing import Literal, Self
 
 VARIABLE = "_RMM_EXT_FIT"
 
+FINITE = "nothing is NaN or infinite"
+FALLING = "an unknown number is small, positive and falling"
+HARMLESS = FINITE, FALLING
+"""The rules behind logged losses and NaN checks. Other guesses are more likely to decide a size."""
+
 State = Literal["running", "stepped", "ended", "failed", "stopped", "skipped"]
 """`stepped`: it took all its steps. `stopped`: fit cannot follow it any further.
 `skipped`: it turned out to be a rank that is not run."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._fit.cards import Card
-from rmm_ext._fit.messages import Contents
+from rmm_ext._fit.messages import HARMLESS, Contents
 from rmm_ext._fit.progress import as_text
 from rmm_ext._fit.verdicts import Answer
 
@@ -77,7 +77,7 @@ def as_screen(card: Card, answers: dict[str, Answer], *, has_largest: bool) -> s
     if ours.verdict != "unknown":
         lines += _paragraph(f"Not seen: {'; '.join(_not_seen(ours))}.")
     lines += _contents(answers["torch"])
-    if guesses := _merged(answers, "guesses"):
+    if guesses := sorted(_merged(answers, "guesses"), key=lambda each: each.endswith(HARMLESS)):
         lines += ["", "These lines read values that were guessed:"]
         lines += [f"  {_short(guess)}" for guess in guesses[:_SHOWN]]
         if more := guesses[_SHOWN:]:

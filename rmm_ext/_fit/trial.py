@@ -117,7 +117,7 @@ def _order(job: Job, folder: Path) -> Order:
     packages = sysconfig.get_path("purelib")
     hooks = [each for each in variables["PYTHONPATH"].split(":") if each.endswith("/site")]
     restore = f"import sys; sys.path[:0] = [p for p in {hooks!a} if p not in sys.path]\n"
-    words = [*job.command, *os.environ.values(), packages, *map(str, cache.folders())]
+    words = [*job.command, *os.environ.values(), packages, "/var/tmp", *map(str, cache.folders())]
     added = {f"{packages}/rmm_ext_fit.pth": restore}
     likely = _folders_named_by(words)
     return Order(job.command, variables, job.is_sandboxed, str(stage), str(shared), likely, added)

@@ -145,6 +145,8 @@ def _hint(cause: str) -> str:
         "invalid device ordinal": "If it needs more GPUs, give their number with --gpus.",
         "But your machine only has": "Give the number of GPUs with --gpus.",
         "No space left on device": "The sandbox keeps all that the job writes in memory.",
+        "Value too large for defined": "The sandbox cannot change files of another user or group.",
+        "Invalid cross-device link": "The sandbox cannot rename a folder that already existed.",
         "name resolution": "The job has no network under fit.",
         "Network is unreachable": "The job has no network under fit.",
     }

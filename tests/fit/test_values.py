@@ -59,6 +59,7 @@ def test_small_known_values_are_computed_and_are_no_guess(report):
     assert sorted(torch.randperm(5, device="cuda").tolist()) == [0, 1, 2, 3, 4]
     huge = torch.ones(1 << 14, 1 << 14, dtype=torch.bool, device="cuda")
     assert huge.all() and huge.sum() == 1 << 28
+    assert huge.float().sum(1).max() == 1 << 14
     assert report.guesses == []
 
     # A new tensor at the same address, and a tensor that is overwritten, are not known.
@@ -80,6 +81,8 @@ def test_guesses_take_a_healthy_jobs_path_and_name_their_lines(report):
     assert not (x.abs() > 1e4).any() and not (x < 0).any() and (x > 0.5).any()
     assert torch.allclose(x, x + 0)
     assert len(x[x > 0.5]) == len(x[~(x > 0.5)]) == len(x.unique()) == (x > 0).sum() == 512
+    assert (unknown(1 << 22) > 0).float().sum() == 1 << 22
+    assert x.long().sum() == 512
 
     assert x.topk(2).indices.flatten().bincount().tolist() == [16] * 8
     assert x.argmax(1).bincount().tolist() == [8] * 8
@@ -97,6 +100,22 @@ def test_guesses_take_a_healthy_jobs_path_and_name_their_lines(report):
     scaler.step(optimizer)
     scaler.update()
     assert report.steps == 1 and scaler.get_scale() == 65536
+
+
+def test_a_step_through_two_classes_counts_once(report):
+    class Logged(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    weights = [nn.Parameter(unknown(8))]
+    torch.optim.SGD(weights)  # which gives that class its hooks too
+    Logged(weights).step()
+    assert report.steps == 1
+
+
+@pytest.mark.simulated(copies=False, capability=89)
+def test_cubs_kernels_start_on_a_card_that_torch_has_no_code_for(report):
+    assert unknown(2, 200_000).topk(2000).indices.shape == (2, 2000)
 
 
 def test_what_cannot_be_sized_stops_the_job(report):

@@ -1,10 +1,13 @@
 """Follows the job's optimizer steps, its peaks and its failed requests."""
 
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from itertools import pairwise
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,6 +32,12 @@ def set_aside(size: int) -> None:
         reporter.report.allowance = size
         for device in range(torch._C._cuda_getDeviceCount()):
             inspection.take(device, more)
+
+
+def _is_inner_step(optimizer: Any, caller: FrameType) -> bool:
+    """A subclass that calls `super().step()` runs the hooks twice for each of its steps."""
+    frames = (frame for frame, _ in traceback.walk_stack(caller) if frame.f_code is caller.f_code)
+    return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
 
 
 class Watch:
@@ -108,6 +117,8 @@ class Watch:
         if torch.compiler.is_compiling():
             torch._dynamo.graph_break()  # so that this runs, in place of being traced
         if not reporter.measure or not inspection.contexts():
+            return
+        if _is_inner_step(optimizer, sys._getframe(1)):
             return
         self._steps[optimizer] = count = self._steps.get(optimizer, 0) + 1
         report, wanted = reporter.report, reporter.plan.steps

@@ -19,6 +19,7 @@ from rmm_ext._fit.sandbox import linux
 _DEVICES = ("null", "zero", "full", "random", "urandom")  # and so no GPU
 _KERNEL_SETTINGS = ("sys", "sysrq-trigger", "irq", "bus")
 _LARGEST_COPY = 16 << 20
+_MOST_LISTED = 2000  # entries, since the working folder may hold a data set
 
 
 def _mounts() -> dict[Path, str]:
@@ -39,6 +40,20 @@ def _make_folder(target: Path, like: Path) -> None:
         os.chown(target, info.st_uid, info.st_gid)
 
 
+def _folders_below(top: Path) -> list[Path]:
+    """The nearest ones first. On clusters they often belong to a project's group."""
+    found, left = [top], _MOST_LISTED
+    for folder in found:
+        with contextlib.suppress(OSError), os.scandir(folder) as listing:
+            for entry in itertools.islice(listing, left):
+                left -= 1
+                if entry.is_dir(follow_symlinks=False) and not os.path.ismount(entry):
+                    found.append(Path(entry))
+        if not left:
+            break
+    return found
+
+
 class _View:
     def __init__(self, stage: Path, likely_written: list[Path]) -> None:
         self._mounts = _mounts()
@@ -46,7 +61,7 @@ class _View:
         self._likely = {folder for path in likely_written for folder in (path, *path.parents)}
         self._numbers = itertools.count()
         self.root, self.layers = stage / "root", stage / "layers"
-        room = psutil.virtual_memory().available // 2
+        room = psutil.virtual_memory().available // 3  # two sandboxes run at once
         linux.mount("tmpfs", stage, "tmpfs", data=f"size={room}")
         self.root.mkdir()
         self.layers.mkdir()
@@ -88,8 +103,10 @@ class _View:
         upper, work = (self.layers / str(next(self._numbers)) for _ in range(2))
         work.mkdir()
         # An overlay cannot copy another user's folder by itself, as it must for a write below.
-        for folder in sorted({path, *(each for each in self._likely if path in each.parents)}):
-            _make_folder(upper / folder.relative_to(path), folder)
+        _make_folder(upper, path)
+        for folder in sorted(each for each in self._likely if str(each).startswith(f"{path}/")):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                _make_folder(upper / folder.relative_to(path), folder)
         lower = os.open(path, os.O_PATH)  # the options cannot hold every character of a path
         try:
             layers = f"lowerdir=/proc/self/fd/{lower},upperdir={upper.name},workdir={work.name}"
@@ -129,7 +146,7 @@ def enter(stage: Path, shared: Path, likely_written: list[Path]) -> int:
     """
     folder = Path.cwd()
     linux.mount("none", Path("/"), flags=linux.RECURSIVE | linux.PRIVATE)
-    view = _View(stage, [folder, shared.parent, *likely_written])
+    view = _View(stage, [*_folders_below(folder), shared.parent, *likely_written])
     for entry in view.entries(Path("/")):
         if entry.name not in ("proc", "sys", "dev"):
             view.add(entry)

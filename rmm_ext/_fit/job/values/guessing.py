@@ -13,10 +13,9 @@ from torch import Tensor
 
 from rmm_ext._fit.job.reporting import place
 from rmm_ext._fit.job.values.store import Value, is_float, is_small, store
+from rmm_ext._fit.messages import FALLING, FINITE
 from rmm_ext._simulator.operators import Arguments, Keywords, Operator
 
-FINITE = "nothing is NaN or infinite"
-FALLING = "an unknown number is small, positive and falling"
 FULL = "an unknown mask is full"
 ALL = "all() is true"
 NONE_EXTREME = "no value is negative, exactly equal to another or huge"
@@ -101,10 +100,11 @@ def _any(call: Call) -> Value | None:
 
 
 def _count(call: Call) -> Value | None:
-    mask = call.args[0]
-    if mask.dtype != torch.bool and call.family == "sum":
+    source = call.args[0]
+    if is_float(source) and call.family == "sum":
         return None
-    return call.constant(mask.numel() // call.output.numel(), FULL)
+    is_mask = source.dtype == torch.bool or call.family != "sum"
+    return call.constant(source.numel() // call.output.numel(), FULL if is_mask else ONE)
 
 
 def _running_count(call: Call) -> Value | None:

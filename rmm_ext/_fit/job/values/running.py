@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rmm_ext._fit.job.values import cudnn, guessing, host_weights, reading
 from rmm_ext._fit.job.values.store import Value, is_constant, is_float, is_small, store
+from rmm_ext._fit.messages import FINITE
 from rmm_ext._simulator import inspection
 from rmm_ext._simulator.computing.kernels import kernel_for
 from rmm_ext._simulator.operators import (
@@ -28,7 +29,7 @@ _PRODUCTS = re.compile(r"mm(_|$)|mv_?$|dot$|conv|attention|_thnn_fused|cdist")
 _FILLS = {"fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_", "exponential_"}
 _FILLS |= {"_foreach_zero_", "_foreach_copy_"}
 # Given constants, these give a constant, as pointwise ops do.
-_KEEP_CONSTANTS = {"fill_", "zero_", "all", "any", "max", "min", "amax", "amin"}
+_KEEP_CONSTANTS = {"fill_", "zero_", "all", "any", "max", "min", "amax", "amin", "mean"}
 # What a library says when it cannot start on the simulator, or the simulator lacks a call.
 _UNSUPPORTED = re.compile(
     r"cufft|cusolver|cusparse|cudnn|cublas|cutlass|CUDA (driver )?error", re.I
@@ -241,7 +242,7 @@ def _copied(target: Tensor, source: Any) -> list[Value] | None:
 
 def _guess(operator: Operator, args: Arguments, kwargs: Keywords, outputs: list[Tensor]) -> None:
     if operator.family == "_amp_foreach_non_finite_check_and_unscale_":
-        store.write(args[1], guessing.constant(args[1], 0, guessing.FINITE))
+        store.write(args[1], guessing.constant(args[1], 0, FINITE))
     elif operator.family == "nll_loss_forward" and outputs[0].numel() == 1:
         store.write(outputs[0], guessing.untrained_loss(outputs[0], args[0].shape[-1]))
     elif operator.family in guessing.RULES and outputs[-1].numel():

@@ -140,8 +140,9 @@ class Store:
             return
         if not tensor.numel():
             return
-        # A Python object for a large activation's storage could keep autograd from reusing it.
-        if is_float(tensor) and not is_small(tensor):
+        # A Python object for a large gradient's storage would keep autograd from reusing it.
+        in_backward = torch._C._current_graph_task_id() >= 0
+        if is_float(tensor) and not is_small(tensor) and (in_backward or not is_constant(source)):
             return self.forget(tensor)
         size = tensor.untyped_storage().nbytes()
         is_whole = tensor.nbytes == size

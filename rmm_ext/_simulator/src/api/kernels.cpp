@@ -20,6 +20,13 @@ void give_code_handle(Handle* handle) {
   *handle = reinterpret_cast<Handle>(machine);
 }
 
+// CUB refuses a version that it was not compiled for. PyTorch has no code for 8.9, which runs that
+// of 8.6, and from 9.0 on it has code for each major version.
+int compiled_for(int capability) {
+  if (capability >= 90) return capability / 10 * 10;
+  return capability > 86 ? 86 : capability;
+}
+
 }  // namespace
 
 extern "C" {
@@ -76,7 +83,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {};
   out->maxThreadsPerBlock = threads_per_block;
   out->numRegs = registers;
-  out->ptxVersion = out->binaryVersion = Settings{}.capability;
+  out->ptxVersion = out->binaryVersion = compiled_for(Settings{}.capability);
   return cudaSuccess;
 }
 
