@@ -120,7 +120,7 @@ def main(arguments: list[str]) -> int:
     if not machine.simulated() and (needs_simulator or not machine.has_real_gpu()):
         machine.restart_on_simulated_gpus("benchmarks", arguments)
 
-    by_machine = ["caps", "modelled"] if machine.simulated() else ["steps"]
+    by_machine = ["tight", "caps", "modelled"] if machine.simulated() else ["steps"]
     parts = options.parts or ["memory", "host", *by_machine]
     with Servers() as servers:
         folder = options.sequences or Path(servers.enter_context(tempfile.TemporaryDirectory()))

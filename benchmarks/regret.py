@@ -15,7 +15,7 @@ from benchmarks.allocators import DEFAULT, EXPANDABLE, OURS, Allocator
 from benchmarks.measure import caps
 from benchmarks.measure.isolation import MeasurementError, Servers
 from benchmarks.report import page
-from benchmarks.report.summary import HELD_TARGET, MODELLED_TIME_TARGET, Versus
+from benchmarks.report.summary import ARTIFICIAL_TARGET, SIZE_TARGET, Versus
 from benchmarks.report.table import Table, figures
 from benchmarks.workloads.catalogue import SETTLING_STEPS
 from benchmarks.workloads.programs import Program
@@ -34,9 +34,9 @@ class Measure:
 
 
 CALLS = Measure("driver calls a step", 1, 1)
-HELD = Measure("MiB held", 1 << 20, HELD_TARGET)
-TIME = Measure("modelled ms a step", 1e-3, MODELLED_TIME_TARGET)
-CAP = Measure("smallest cap, MiB", 1 << 20, 1)
+HELD = Measure("MiB held", 1 << 20, SIZE_TARGET)
+TIME = Measure("modelled ms in the driver", 1e-3, ARTIFICIAL_TARGET)
+CAP = Measure("smallest card, MiB", 1 << 20, SIZE_TARGET)
 
 Outcome = dict[Measure, Versus]
 
@@ -67,13 +67,20 @@ def compare(servers: Servers, folder: Path, program: Program) -> Outcome:
         }
         for clock in machine.CLOCKS
     }
-    times = (Versus.of(figures(runs, clock, "step_seconds")) for clock in runs)
+    ours, expandable = (
+        (servers.attempt(a, "measure.memory.measure", path, cap) or {}).get(
+            "driver_seconds", math.inf
+        )
+        for a in (OURS, EXPANDABLE)
+    )
     outcome = {
         CALLS: Versus.of(figures(runs, list(runs), "calls")),
         HELD: Versus.of(figures(runs, list(runs), "peak_held_bytes")),
-        TIME: max(times, key=lambda seconds: seconds.ratio),
+        TIME: Versus(ours, expandable),
         CAP: _smallest_caps(servers, path, live),
     }
+    if program.change != "repeating" or program.survivors == "leaked":
+        del outcome[CALLS]  # only a step that repeats is to be free
     path.unlink()
     return outcome
 
@@ -82,12 +89,13 @@ def report(outcomes: dict[Program, Outcome], worst: int) -> Table:
     """Calls are ranked by how many more we make, since a peer may make none; the rest by ratio."""
     seeds = [program.seed for program in outcomes]
     title = f"The worst losses among seeds {min(seeds)} to {max(seeds)}, on simulated GPUs"
-    columns = ["measure", "programs that lose", "seed", f"{OURS.name} / better peer", "program"]
+    columns = ["measure", "programs that lose", "seed", f"{OURS.name} / peer", "program"]
     table = Table("regret", title, columns)
     for measure in (CALLS, HELD, TIME, CAP):
-        lost = [(key, by[measure]) for key, by in outcomes.items() if measure.loses(by[measure])]
+        judged = [(key, by[measure]) for key, by in outcomes.items() if measure in by]
+        lost = [(key, figure) for key, figure in judged if measure.loses(figure)]
         lost.sort(key=lambda e: e[1].peer - e[1].ours if measure is CALLS else -e[1].ratio)
-        label = [measure.title, f"{len(lost) / len(outcomes):.0%} ({len(lost)})"]
+        label = [measure.title, f"{len(lost)} of {len(judged)}"]
         if not lost:
             table.add(*label, "", "", "")
         for program, figure in lost[:worst]:

@@ -193,7 +193,7 @@ def main() -> int:
         met = [_report_pairs(servers)]
         for workload in workloads():
             if workload.kind.name == "fixed":
-                met.append(_report_replay(servers, workload))
+                met.append(_report_replay(servers, replace(workload, steps=workload.first_steps)))
                 met += [_report_step(servers, workload, mode) for mode in ROUNDS]
         met += [_report_errors(servers, blocks) for blocks in TRIALS_BY_BLOCKS]
     return int(not all(met))

@@ -1,7 +1,7 @@
 """Which measurements are made, in what order, and the plain data that they give."""
 
+import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from benchmarks import allocators, machine
-from benchmarks.allocators import DEFAULT, OURS, Allocator
+from benchmarks.allocators import DEFAULT, EXPANDABLE, OURS, Allocator
 from benchmarks.measure import caps
 from benchmarks.measure.isolation import Servers
 from benchmarks.measure.store import Store
-from benchmarks.report.table import best_peer, figures
 from benchmarks.workloads import outside
-from benchmarks.workloads.catalogue import WARM_UP_STEPS, Workload
+from benchmarks.workloads.catalogue import CHURN, HELD_OUT, SETTLING_STEPS, Workload
+from benchmarks.workloads.programs import Program
 from benchmarks.workloads.sequence import Action, Sequence
 
-PARTS = ("memory", "caps", "modelled", "host", "steps")
+PARTS = ("memory", "tight", "caps", "modelled", "host", "steps")
+TIGHT_CARD = 1.1  # times the peak of live bytes
 LIVE_BLOCKS = (1000, 1_000_000)
+_JUDGED = (DEFAULT, EXPANDABLE, OURS)
 _TIMED = (DEFAULT, OURS)
 _QUICK_STEP_TIMES = ("fixed", "changing", "decoding", "streams", "small")
 
@@ -54,20 +56,17 @@ class Suite:
 
     def _counting_jobs(self, workload: Workload, parts: list[str]) -> list[Job]:
         jobs: list[Job] = [(f"{workload.name}: recording", partial(self._record, workload))]
-        for part, measure in (
-            ("memory", self._memory),
-            ("caps", self._smallest_cap),
-            ("modelled", self._modelled),
+        for part, measure, compared in (
+            ("memory", self._memory, self._compared),
+            ("tight", self._tight, _JUDGED),
+            ("caps", self._smallest_cap, self._compared),
+            ("modelled", self._modelled, _JUDGED if workload.kind.period else ()),
         ):
             if part in parts:
                 jobs += [
                     (f"{workload.name}: {part}, {a.name}", partial(measure, workload, a))
-                    for a in self._compared
+                    for a in compared
                 ]
-        if "caps" in parts and "modelled" in parts:
-            jobs.append(
-                (f"{workload.name}: at the best peer's cap", partial(self._pressed, workload))
-            )
         return jobs
 
     def _timing_jobs(self, parts: list[str]) -> list[Job]:
@@ -76,7 +75,7 @@ class Suite:
             if "host" in parts:
                 jobs.append((f"{workload.name}: host time", partial(self._replayed, workload)))
             wanted = not self.quick or workload.kind.name in _QUICK_STEP_TIMES
-            if "steps" in parts and wanted and not workload.file:
+            if "steps" in parts and wanted and workload.is_model:
                 jobs += [
                     (f"{workload.name}: step time, {a.name}", partial(self._steps, workload, a))
                     for a in self._compared
@@ -90,6 +89,10 @@ class Suite:
     def _path(self, workload: Workload) -> Path:
         return self.store.sequence(workload)
 
+    def _start(self, workload: Workload) -> Path:
+        """The sequence of the first steps alone."""
+        return self._path(workload).with_suffix(f".first-{workload.first_steps}.npy")
+
     def _entry(self, workload: Workload) -> dict[str, Any]:
         entry: dict[str, Any] = self.results["workloads"][workload.name]
         return entry
@@ -102,92 +105,66 @@ class Suite:
         self.results["machine"] = self.servers.call(OURS, "measure.describing.describe")
 
     def _record(self, workload: Workload) -> None:
-        if not (path := self._path(workload)).exists():
-            if workload.file:
-                outside.read(workload.file).as_steps(workload.steps).save(path)
-            else:
-                self.servers.call(DEFAULT, "measure.recording.record", workload, path)
-        sequence = Sequence.load(path)
+        sequence = record(self.servers, workload, self._path(workload))
+        start = sequence.first(workload.first_steps)
+        start.save(self._start(workload))
         live = sequence.peak_live_bytes_by_step()
         self._entry(workload).update(
-            title=workload.kind.title,
             seed=workload.seed,
-            held_target=workload.kind.held_target,
-            calls_target=workload.kind.calls_target,
+            held_out=workload.name in HELD_OUT,
+            is_model=workload.is_model,
+            is_artificial=workload.is_artificial,
             repeats=bool(workload.kind.period),
+            empties_cache=bool(sequence.where(Action.EMPTY_CACHE).sum() >= workload.steps - 1),
             only_blocks=not sequence.where(Action.BEGIN_CAPTURE, Action.EMPTY_CACHE).any(),
             peak_live_bytes=max(live),
+            early_live_bytes=max(live[: workload.first_steps]),
             live_by_step=live,
         )
 
-    def _replay(self, workload: Workload, allocator: Allocator, name: str, *arguments: Any) -> Any:
+    def _replay(
+        self, workload: Workload, allocator: Allocator, name: str, path: Path, *arguments: Any
+    ) -> Any:
         """None if the allocator cannot complete it. On simulated GPUs a peer is asked only once."""
         if not (allocator.is_whole or self._entry(workload)["only_blocks"]):
             return None
-        path = self._path(workload)
-        measure = partial(self.servers.attempt, allocator, name, path, *arguments)
+        measure = partial(self.servers.attempt, allocator, f"measure.{name}", path, *arguments)
         if allocator == OURS or not machine.simulated():
             return measure()
         return self.store.remembered(measure, path, allocator, name, arguments)
 
+    def _whole_job(self, workload: Workload, allocator: Allocator, card: int | None) -> Any:
+        return self._replay(workload, allocator, "memory.measure", self._path(workload), card)
+
     def _memory(self, workload: Workload, allocator: Allocator) -> None:
-        kind = workload.kind
-        warm_up = kind.warm_up if workload.file else WARM_UP_STEPS
-        for part in ("memory", "lagging") if machine.simulated() else ("memory",):
-            lagging = part == "lagging"
-            if result := self._replay(
-                workload, allocator, "measure.memory.measure", lagging, kind.card_gib
-            ):
-                calls = result.pop("calls_by_step")
-                result["calls"] = calls[-1]
-                result["calls_after_warm_up"] = calls[-1] and calls[-1] - calls[warm_up - 1]
-            self._part(workload, part)[allocator.name] = result
+        result = self._whole_job(workload, allocator, workload.card)
+        self._part(workload, "memory")[allocator.name] = result
+
+    def _tight(self, workload: Workload, allocator: Allocator) -> None:
+        card = int(TIGHT_CARD * self._entry(workload)["peak_live_bytes"])
+        self._part(workload, "tight")[allocator.name] = self._whole_job(workload, allocator, card)
 
     def _smallest_cap(self, workload: Workload, allocator: Allocator) -> None:
-        entry, found = self._entry(workload), self._part(workload, "caps")
-        ladder = caps.ladder(entry["peak_live_bytes"])
+        path = self._start(workload)
+        ladder = caps.ladder(self._entry(workload)["early_live_bytes"])
         attempt = functools.cache(
-            partial(self._replay, workload, allocator, "measure.memory.under_cap")
+            partial(self._replay, workload, allocator, "memory.under_cap", path)
         )
         guess: Any = None
         if allocator == OURS:
-            guess = self.servers.call(
-                OURS, "measure.dry.smallest_cap", self._path(workload), ladder
-            )
-            # The verdict must not depend on which caps the search happens to try.
-            to_beat = best_peer(figures(entry, "caps", "cap_bytes"))
-            if to_beat in ladder:
-                lower = attempt(to_beat) is not None
-                ladder = [cap for cap in ladder if (cap <= to_beat) == lower]
+            guess = self.servers.call(OURS, "measure.dry.smallest_cap", path, ladder)
         elif period := workload.kind.period:
             # Most caps fail early or never, and what fails in the first steps fails in all.
             early = caps.smallest(ladder, lambda cap: attempt(cap, period + 2))
             guess = early["cap_bytes"] if early else math.inf
             ladder = [cap for cap in ladder if cap >= guess]
-        found[allocator.name] = caps.smallest(ladder, attempt, guess)
-
-    def _on_clock(
-        self, workload: Workload, allocator: Allocator, clock: str, cap: int | None
-    ) -> Any:
-        card_gib = None if cap else workload.kind.card_gib
-        arguments = clock, cap, workload.kind.warm_up, card_gib
-        return self._replay(workload, allocator, "measure.modelled.measure", *arguments)
+        self._part(workload, "caps")[allocator.name] = caps.smallest(ladder, attempt, guess)
 
     def _modelled(self, workload: Workload, allocator: Allocator) -> None:
         for clock in machine.CLOCKS:
-            result = self._on_clock(workload, allocator, clock, None)
+            arguments = self._start(workload), clock, None, SETTLING_STEPS, workload.card
+            result = self._replay(workload, allocator, "modelled.measure", *arguments)
             self._part(workload, f"modelled-{clock}")[allocator.name] = result
-
-    def _pressed(self, workload: Workload) -> None:
-        """A peer's modelled step and ours, by clock, at the smallest cap that any completes."""
-        smallest = figures({"caps": self._part(workload, "caps")}, "caps", "cap_bytes")
-        pairs, cap = [], best_peer(smallest)
-        for peer, clock in itertools.product(self._compared, machine.CLOCKS):
-            is_best = peer != OURS and smallest.get(peer.name) == cap
-            if is_best and (theirs := self._on_clock(workload, peer, clock, cap)):
-                ours = self._on_clock(workload, OURS, clock, cap)
-                pairs.append((theirs["step_seconds"], ours and ours["step_seconds"]))
-        self._entry(workload)["pressed"] = pairs
 
     def _repeated(self, name: str, *arguments: Any) -> dict[str, list[Any]]:
         """The allocators take turns, so that a busy spell of the machine falls on both."""
@@ -202,7 +179,9 @@ class Suite:
         return {allocator: np.median(times, axis=0).tolist() for allocator, times in runs.items()}
 
     def _pair_times(self, workload: Workload, other_live_blocks: int = 0) -> dict[str, Any]:
-        runs = self._repeated("measure.host_time.replayed", self._path(workload), other_live_blocks)
+        runs = self._repeated(
+            "measure.host_time.replayed", self._start(workload), other_live_blocks
+        )
         return {allocator: summarise_pairs(pairs) for allocator, pairs in runs.items()}
 
     def _replayed(self, workload: Workload) -> None:
@@ -234,11 +213,24 @@ class Suite:
     def _steps(self, workload: Workload, allocator: Allocator) -> None:
         seconds = None
         if allocator.is_whole or self._entry(workload)["only_blocks"]:
-            seconds = self.servers.attempt(allocator, "measure.steps.step_seconds", workload)
+            start = dataclasses.replace(workload, steps=workload.first_steps)
+            seconds = self.servers.attempt(allocator, "measure.steps.step_seconds", start)
         self._part(workload, "step_seconds")[allocator.name] = seconds
 
     def _page_move(self) -> None:
         self.results["page_move"] = self.servers.call(OURS, "measure.steps.page_move")
+
+
+def record(servers: Servers, workload: Workload, path: Path) -> Sequence:
+    """The workload's sequence, which is recorded only if `path` does not have it yet."""
+    if not path.exists():
+        if workload.file:
+            outside.read(workload.file).as_steps(workload.steps).save(path)
+        elif workload.kind == CHURN:
+            Program.churn(workload.seed).sequence(workload.steps).save(path)
+        else:
+            servers.call(DEFAULT, "measure.recording.record", workload, path)
+    return Sequence.load(path, with_work=True)
 
 
 def summarise_pairs(runs: list[tuple[Any, Any]]) -> dict[str, Any]:

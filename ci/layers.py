@@ -15,7 +15,7 @@ CPP_LAYERS = [
     ({"driver"}, {"cuda.h"}),
     ({"streams"}, set[str]()),
     ({"pool/blocks"}, set[str]()),
-    ({"pool/pages", "pool/policy.hpp"}, set[str]()),
+    ({"pool/pages", "pool/policy.hpp", "pool/limits.hpp"}, set[str]()),
     ({"pool/placement"}, set[str]()),
     ({"pool"}, set[str]()),
     ({"device"}, set[str]()),

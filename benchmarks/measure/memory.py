@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import allocators, machine
 from benchmarks.allocators import Allocator
 from benchmarks.measure import native
 from benchmarks.measure.replaying import replay
+from benchmarks.workloads.catalogue import SETTLING_STEPS
 from benchmarks.workloads.sequence import Action, Sequence
 
 
@@ -26,49 +28,60 @@ def _replay(sequence: Sequence, least_free: ctypes.c_size_t | None) -> Iterator[
             least_free.value = min(least_free.value, torch.cuda.mem_get_info()[0])
 
 
-def _lag(lagging: bool) -> None:
-    os.environ["SIMCUDA_LAZY"] = str(int(lagging))
+def _lag() -> None:
+    os.environ["SIMCUDA_LAZY"] = "1"
 
 
-def shrink_card(gib: int | None) -> None:
-    """Call before CUDA is used."""
-    if gib and machine.simulated():
-        os.environ["SIMCUDA_GIB"] = str(gib)
-    elif gib:
-        native.call("leave_free", gib << 30)
+def shrink_card(card: int | None) -> None:
+    """To that many bytes. Call before CUDA is used."""
+    if card and machine.simulated():
+        os.environ["SIMCUDA_MIB"] = str(card // machine.PAGE * machine.PAGE >> 20)
+    elif card:
+        native.call("leave_free", card)
 
 
-def measure(
-    allocator: Allocator, path: Path, lagging: bool, card_gib: int | None = None
-) -> dict[str, Any]:
-    """Each step's peak of held bytes, and the driver memory calls up to its end.
+def _driver_counts() -> tuple[float, int, int]:
+    simulator = machine.simulator()
+    return simulator.memory_seconds(), simulator.memory_calls(), simulator.mappings()
 
-    A lagging simulated GPU finishes no work until the host waits, as it does after each step.
+
+def measure(allocator: Allocator, path: Path, card: int | None = None) -> dict[str, Any]:
+    """What each step holds at its peak and, on simulated GPUs, what it costs in the driver.
+
+    A simulated GPU lags here: it finishes no work until the host waits, as it does after each step.
     """
-    _lag(lagging)
-    shrink_card(card_gib)
+    _lag()
+    shrink_card(card)
     allocators.install(allocator)
     free = torch.cuda.mem_get_info()[0]
     if machine.simulated():
         free += machine.simulator().used(0)
     least_free = ctypes.c_size_t(free)
-    held, calls = [], []
+    held, counts = [], [(0.0, 0, 0)]
     for _ in _replay(Sequence.load(path), least_free):
-        if lagging:
-            torch.cuda.synchronize()
+        torch.cuda.synchronize()
         held.append(free - least_free.value)
-        calls.append(machine.driver_memory_calls())
+        if machine.simulated():
+            counts.append(_driver_counts())
         least_free.value = torch.cuda.mem_get_info()[0]
-    # The simulator also sees what is held for a moment inside a call.
-    peak = machine.simulator().peak(0) if machine.simulated() else max(held)
-    return {"peak_held_bytes": peak, "held_by_step": held, "calls_by_step": calls}
+    if not machine.simulated():
+        return {"peak_held_bytes": max(held), "held_by_step": held}
+    seconds, calls, mappings = np.array(counts).T
+    return {
+        "peak_held_bytes": machine.simulator().peak(0),  # also what is held inside a call
+        "held_by_step": held,
+        "driver_seconds": float(seconds[-1]),
+        "worst_step_seconds": float(np.diff(seconds)[1:].max(initial=0)),  # the first only fills
+        "late_calls": int(np.diff(calls)[SETTLING_STEPS:].sum()),
+        "mappings": int(mappings.max()),
+    }
 
 
 def under_cap(
     allocator: Allocator, path: Path, cap: int, most_steps: int | None = None
 ) -> dict[str, Any]:
     """Replays on a lagging GPU that has `cap` bytes free. Raises MemoryError if that is too few."""
-    _lag(True)
+    _lag()
     native.call("leave_free", cap)
     allocators.install(allocator, cap=cap)
     waits = machine.host_waits()

@@ -33,7 +33,7 @@ def measure(
     clock: str,
     cap: int | None = None,
     warm_up: int = WARM_UP_STEPS,
-    card_gib: int | None = None,
+    card: int | None = None,
 ) -> dict[str, float]:
     """The mean step after warm-up: modelled seconds, driver calls and the allocator's own waits.
 
@@ -43,7 +43,7 @@ def measure(
     total = len(sequence.step_ends)
     if not 0 < warm_up < total:
         raise ValueError(f"{path} has {total} steps; warm up for at least one, and fewer than all")
-    memory.shrink_card(card_gib)
+    memory.shrink_card(card)
     machine.start_clock_for_replay(clock)
     if cap is not None:
         native.call("leave_free", cap)

@@ -1,6 +1,6 @@
 """Runs a program under PyTorch's own allocator and notes what it asks for.
 
-On simulated GPUs the notes also have its kernels' modelled times and its waits.
+On simulated GPUs the notes can also have its kernels' modelled times and its waits.
 """
 
 import contextlib
@@ -76,10 +76,11 @@ def _take_events() -> Iterator[np.ndarray[Any, Any]]:
         yield events[: count.value].copy()
 
 
-def _listen_to(start: Callable[[], Iterator[object]]) -> Sequence:
-    machine.choose_clock(machine.CLOCKS[0])
+def _listen_to(start: Callable[[], Iterator[object]], with_work: bool = True) -> Sequence:
+    if with_work:
+        machine.choose_clock(machine.CLOCKS[0])
     torch.cuda.synchronize()
-    native.call("listen", machine.simulator_function("listen"))
+    native.call("listen", machine.simulator_function("listen") if with_work else None)
     parts: list[np.ndarray[Any, Any]] = []
     with _noting_calls():
         for _ in start():
@@ -107,7 +108,8 @@ def record(allocator: Allocator, workload: Workload, path: Path) -> None:
     period = workload.kind.period
     # The first step builds the model, and the next period may still free what that one left.
     run = dataclasses.replace(workload, steps=1 + 2 * period) if period else workload
-    sequence = _listen_to(lambda: real_jobs.start(run, _Buffer))
+    # Pricing each kernel is slow, and only steps that repeat are replayed on the clock.
+    sequence = _listen_to(lambda: real_jobs.start(run, _Buffer), with_work=bool(period))
     if period:
         sequence = sequence.repeated(period, workload.steps)
     sequence.with_records_paired().save(path)

@@ -14,7 +14,8 @@ from benchmarks.machine import ROOT
 from benchmarks.workloads.catalogue import Workload
 
 _SIMULATOR = ("rmm_ext/_simulator/src/**/*.*", "rmm_ext/_simulator/**/*.py")
-_RECORDING = ("graphs", "models", "outside", "parallel", "real_jobs", "recording", "writing")
+_RECORDING: tuple[str, ...] = ("graphs", "models", "outside", "parallel", "programs", "real_jobs")
+_RECORDING += ("recording", "writing")
 _REPLAYING = ("allocators", "isolation", "memory", "modelled", "replaying")
 _BOTH = ("machine", "native", "sequence")
 

@@ -7,8 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import allocators
-from benchmarks.report.table import DEFAULT, OURS, Results, figures, replays, with_part
-from benchmarks.report.tables import HOST_TIME_TARGET
+from benchmarks.report.table import Results, figures, replays, with_part
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = dict(
@@ -37,9 +36,10 @@ def _bars(axes: Any, rows: dict[str, dict[str, Any]], label: str) -> None:
 
 
 def _overheads(results: Results, part: str, name: str) -> dict[str, dict[str, Any]]:
+    live = "peak_live_bytes" if part == "memory" else "early_live_bytes"
     return {
         workload: {
-            allocator: value and 100 * (value / entry["peak_live_bytes"] - 1)
+            allocator: value and 100 * (value / entry[live] - 1)
             for allocator, value in figures(
                 entry, replays(entry) if part == "memory" else part, name
             ).items()
@@ -85,26 +85,11 @@ def _over_time(results: Results) -> Figure | None:
     return figure
 
 
-def _host_time(results: Results) -> Figure | None:
-    if not (entries := with_part(results, "host")):
-        return None
-    figure = Figure((10, 1.6 + 0.35 * len(entries)), layout="constrained")
-    panels = {"mean": "Mean", "p99": "99th percentile"}
-    for axes, name in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        rows = {workload: figures(entry, "host", name) for workload, entry in entries}
-        _bars(axes, rows, "%.0f")
-        targets = [HOST_TIME_TARGET * row[DEFAULT] for row in rows.values()]
-        places = np.arange(len(rows))
-        axes.vlines(targets, places - 0.42, places, color="black", label=f"target for {OURS}")
-        axes.set(title=panels[name], xlabel="nanoseconds an allocate-free pair")
-    return figure
-
-
 def draw(results: Results, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     on = results["machine"]
     written = []
-    for name, make in (("memory", _memory), ("over-time", _over_time), ("host-time", _host_time)):
+    for name, make in (("memory", _memory), ("over-time", _over_time)):
         if figure := make(results):
             figure.suptitle("On simulated GPUs" if on["simulated"] else f"On {on['gpu']}")
             handles, labels = figure.axes[0].get_legend_handles_labels()

@@ -12,7 +12,9 @@ import rich.text
 from benchmarks import allocators, machine
 
 OURS, DEFAULT = allocators.OURS.name, allocators.DEFAULT.name
-_REPLAYS = ("memory", "lagging", *(f"modelled-{clock}" for clock in machine.CLOCKS))
+EXPANDABLE = allocators.EXPANDABLE.name
+PYTORCH = (DEFAULT, EXPANDABLE)
+_REPLAYS = ("memory", *(f"modelled-{clock}" for clock in machine.CLOCKS))
 
 Results = dict[str, Any]
 
@@ -92,5 +94,5 @@ def peak_held(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def best_peer(values: dict[str, Any]) -> Any:
-    peers = [value for name, value in values.items() if name != OURS and value is not None]
-    return min(peers, default=math.inf)
+    """The better of PyTorch's two allocators. The others set no target."""
+    return min((values[name] for name in PYTORCH if values.get(name) is not None), default=math.inf)

@@ -1,4 +1,4 @@
-"""The workloads by name, and what rmm_ext aims for on each."""
+"""The workloads by name."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,52 +6,59 @@ from pathlib import Path
 WARM_UP_STEPS = 6  # two rounds of the three streams
 SETTLING_STEPS = 10  # after these, a step that repeats must cost nothing
 
+# The pool's policy was chosen without looking at these. Keep it so.
+HELD_OUT = frozenset(
+    {
+        "changing-gpt2",
+        "checkpointing-llama",
+        "decoding-gpt2",
+        "streams-llama",
+        "vision-resnet50",
+        "frames-gpt2",
+        "tensor-7b",
+        "graphs-llama",
+        "recorded-packing-a",
+        "recorded-transformer-large",
+    }
+)
+
 
 @dataclass(frozen=True)
 class Kind:
-    """A way of using a model.
-
-    `held_target` bounds peak held over peak live bytes; without one, the leanest peer does.
-    `calls_target` bounds a run's driver memory calls over those of `expandable_segments`; without
-    one, the shapes are fixed and there must be none after warm-up.
-    """
+    """A way of using a model."""
 
     name: str
-    title: str
     models: tuple[str, ...]
-    steps: int
-    held_target: float | None
-    calls_target: float | None
+    first_steps: int  # what is measured many times over uses only these
+    steps: int = 200
     period: int | None = None  # the steps repeat exactly, this many at a time
     card_gib: int | None = None  # of a GPU that is smaller than the machine's
 
-    @property
-    def warm_up(self) -> int:
-        return SETTLING_STEPS if self.period else WARM_UP_STEPS
-
 
 _BOTH, _GPT2, _7B = ("gpt2", "llama"), ("gpt2",), ("7b",)
+CHURN = Kind("churn", ("generated",), 13, period=1)
 KINDS = (
-    Kind("fixed", "Training, fixed shapes", _BOTH, 13, 1.01, None, period=1),
-    Kind("changing", "Training, changing shapes", _BOTH, 30, 1.02, 1.5),
-    Kind("checkpointing", "Checkpointing, changing shapes", _BOTH, 30, 1.03, 1.5),
-    Kind("bfloat16", "Changing shapes, all in bfloat16", ("llama",), 30, 1.02, 1.5),
-    Kind("decoding", "Decoding with a growing key-value cache", _BOTH, 300, 1.06, 3),
-    Kind("serving", "Decoding large batches", ("llama",), 300, 1.06, 3),
-    Kind("streams", "Training steps rotating over three streams", _BOTH, 13, 1.02, None, period=3),
-    Kind("vision", "Image training, changing resolution", ("resnet50",), 20, 1.02, 1.5),
-    Kind("experts", "Mixture of experts, uneven routing", ("moe",), 20, 1.02, 1.5),
-    Kind("small", "A small model, changing shapes", ("tiny",), 30, None, 1.5),
-    Kind("frames", "Data frames alternating with training", _GPT2, 16, 1.02, 1.5),
-    Kind("columns", "Equal buffers, then large tensors", ("table",), 13, 1.02, None, period=1),
-    Kind("fsdp", "An FSDP2 rank", _7B, 13, None, None, period=1),
-    Kind("tensor", "A tensor-parallel rank", _7B, 13, None, None, period=1),
-    Kind("pipeline", "A pipeline-parallel rank", _7B, 13, None, None, period=1),
-    Kind("graphs", "Serving with CUDA graphs", ("llama",), 20, None, 1.5),
-    Kind("cramped", "Changing shapes on a card of 8 GiB", _GPT2, 20, None, 1.5, card_gib=8),
-    Kind("emptying", "empty_cache after each step", _GPT2, 13, None, 1, period=1, card_gib=8),
+    Kind("fixed", _BOTH, 13, period=1),
+    Kind("changing", _BOTH, 30),
+    Kind("checkpointing", _BOTH, 30),
+    Kind("bfloat16", ("llama",), 30),
+    Kind("decoding", _BOTH, 300, steps=300),
+    Kind("serving", ("llama",), 300, steps=300),
+    Kind("streams", _BOTH, 13, period=3),
+    Kind("vision", ("resnet50",), 20),
+    Kind("experts", ("moe",), 20),
+    Kind("small", ("tiny",), 30),
+    Kind("frames", _GPT2, 16),
+    Kind("columns", ("table",), 13, period=1),
+    Kind("fsdp", _7B, 13, period=1),
+    Kind("tensor", _7B, 13, period=1),
+    Kind("pipeline", _7B, 13, period=1),
+    Kind("graphs", ("llama",), 20),
+    Kind("cramped", _GPT2, 20, card_gib=8),
+    Kind("emptying", _GPT2, 13, period=1, card_gib=8),
+    CHURN,
 )
-RECORDED = Kind("recorded", "Another program's recording, repeated", (), 12, None, None, period=1)
+RECORDED = Kind("recorded", (), 13, period=1)
 
 
 @dataclass(frozen=True)
@@ -66,12 +73,29 @@ class Workload:
     def name(self) -> str:
         return f"{self.kind.name}-{self.model}"
 
+    @property
+    def first_steps(self) -> int:
+        return min(self.steps, self.kind.first_steps)
+
+    @property
+    def card(self) -> int | None:
+        return self.kind.card_gib and self.kind.card_gib << 30
+
+    @property
+    def is_artificial(self) -> bool:
+        """Whether it was made to be hard for an allocator, and is no real program."""
+        return self.kind == CHURN or self.model.startswith("packing")
+
+    @property
+    def is_model(self) -> bool:
+        return self.kind not in (CHURN, RECORDED)
+
 
 def workloads(seed: int = 0, *, quick: bool = False) -> list[Workload]:
-    """Every workload; when quick, each kind's first model for a third of the steps."""
+    """Every workload; when quick, each kind's first model for a few steps."""
     if quick:
         return [
-            Workload(kind, kind.models[0], seed, max(kind.steps // 3, kind.warm_up + 3))
+            Workload(kind, kind.models[0], seed, max(kind.first_steps // 3, SETTLING_STEPS + 3))
             for kind in KINDS
         ]
     return [Workload(kind, model, seed, kind.steps) for kind in KINDS for model in kind.models]

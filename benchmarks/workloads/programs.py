@@ -42,6 +42,11 @@ class Program:
             room=choose((None, None, None, 1.15, 1.5)),
         )
 
+    @classmethod
+    def churn(cls, seed: int) -> "Program":
+        """Large blocks of all sizes that are freed in random order, the same in every step."""
+        return cls(seed, (24, 29), 1000, 400, "random", 1, False, "repeating", "", None)
+
     def __str__(self) -> str:
         low, high = self.size_range
         words = [
@@ -57,9 +62,9 @@ class Program:
             words.append(f"a card of {self.room} times live")
         return ", ".join(words)
 
-    def sequence(self) -> Sequence:
+    def sequence(self, steps: int = STEPS) -> Sequence:
         writer, draw = Writer(), random.Random(f"scales {self.seed}")
-        for step in range(STEPS):
+        for step in range(steps):
             scales = {"repeating": 1, "growing": 0.6 + 0.03 * step, "varying": draw.uniform(0.3, 1)}
             self._write_step(writer, step, scales[self.change])
         return writer.sequence()

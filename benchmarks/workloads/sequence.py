@@ -69,6 +69,9 @@ class Sequence:
     def where(self, *actions: Action) -> np.ndarray[Any, Any]:
         return np.isin(self.events["action"], actions)
 
+    def first(self, steps: int) -> "Sequence":
+        return Sequence(self.events[: self.step_ends[steps - 1] + 1])
+
     def repeated(self, period: int, steps: int) -> "Sequence":
         """Repeats the last `period` steps until there are `steps`. Pair the records afterwards."""
         events, ends = self.events.copy(), self.step_ends
@@ -86,8 +89,7 @@ class Sequence:
         for turn in range(1, (steps - len(ends) + period - 1) // period + 1):
             turns.append(events[last].copy())
             turns[-1]["block"] += turn * distance
-        whole = Sequence(np.concatenate(turns))
-        whole = Sequence(whole.events[: whole.step_ends[steps - 1] + 1])
+        whole = Sequence(np.concatenate(turns)).first(steps)
         blocks, frees = (whole.events[whole.where(*kind)] for kind in (_ALLOCATIONS, _FREES))
         ends_live = whole.live_bytes()[whole.step_ends]
         if (

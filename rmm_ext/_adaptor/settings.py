@@ -40,7 +40,7 @@ def start(latest: dict[str, str]) -> None:
     if not _is_on(_EXPANDABLE, default=True) and _EXPANDABLE in at_start:
         warnings.warn(
             "With expandable_segments:False, PyTorch's tensors come from cudaMalloc, as legacy "
-            "CUDA IPC needs, and not from rmm_ext's pool. Leave that setting out to use the pool.",
+            "CUDA IPC needs, and can fragment. Leave that setting out unless you need it.",
             RuntimeWarning,
             stacklevel=1,
         )

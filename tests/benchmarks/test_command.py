@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks import allocators, command, machine, regret
+from benchmarks import allocators, command, regret, rules
 from benchmarks.measure.isolation import MeasurementError, Servers
 from benchmarks.workloads.programs import Program
 from benchmarks.workloads.sequence import EVENT, Action, Sequence
@@ -19,12 +19,12 @@ MIB = 1 << 20
 @pytest.mark.simulated
 @pytest.mark.timeout(900)
 def test_without_a_gpu_it_says_so_and_measures_on_simulated_ones(tmp_path):
-    options = ["--quick", "--only", " Small", "--parts", "memory", "caps", "modelled", "steps"]
+    options = ["--quick", "--only", " Small", "--parts", "memory", "tight", "caps", "steps"]
     options += ["--json", tmp_path / "results.json", "--plots", tmp_path]
     run = run_python("-m", "benchmarks", *options, env=no_driver(), cwd=ROOT, timeout=800)
     assert "Running on simulated GPUs" in run.stderr
     assert "Measured on simulated GPUs" in run.stdout
-    assert (tmp_path / "measure.memory.png").exists()
+    assert (tmp_path / "memory.png").exists()
 
     results = json.loads((tmp_path / "results.json").read_text())
     small = results["workloads"]["small-tiny"]
@@ -34,11 +34,8 @@ def test_without_a_gpu_it_says_so_and_measures_on_simulated_ones(tmp_path):
         assert small["peak_live_bytes"] <= max(memory["held_by_step"]) <= memory["peak_held_bytes"]
         assert small["peak_live_bytes"] <= small["caps"][name]["cap_bytes"]
         assert small["step_seconds"][name] > 0
-        free, stalled = (small[f"modelled-{clock}"][name] for clock in machine.CLOCKS)
-        assert 1e-3 < free["step_seconds"] <= stalled["step_seconds"] < 1e-2
-    assert "rmm_ext / the best peer" in run.stdout
-    assert len(small["pressed"]) >= len(machine.CLOCKS)
-    assert "Modelled milliseconds a step, blocking clock" in run.stdout
+        assert memory["worst_step_seconds"] < memory["driver_seconds"] < 1
+    assert "driver ms, tight card" in run.stdout
     assert results["page_move"]["busy"]["page_moves"] > 0
 
 
@@ -54,9 +51,9 @@ def test_measurements_of_a_sequence_whose_answers_are_known(tmp_path):
     Sequence(np.array(rows, dtype=EVENT)).save(path)
 
     with Servers() as servers:
-        default = servers.call(allocators.DEFAULT, "measure.memory.measure", path, False)
+        default = servers.call(allocators.DEFAULT, "measure.memory.measure", path)
         assert default["peak_held_bytes"] == sum(range(20, 161, 20)) * MIB
-        assert default["calls_by_step"] == list(range(1, 9))
+        assert 0 < default["worst_step_seconds"] < default["driver_seconds"] / 4
 
         pressed = servers.call(allocators.DEFAULT, "measure.memory.under_cap", path, 160 * MIB)
         assert pressed["host_waits"] >= 7  # it frees each segment but the last
@@ -96,9 +93,15 @@ def test_measurements_of_a_sequence_whose_answers_are_known(tmp_path):
         assert servers.call(allocators.OURS, "measure.host_time.registry", 2) > 0
 
         with pytest.raises(MeasurementError, match="FileNotFoundError"):
-            servers.call(
-                allocators.DEFAULT, "measure.memory.measure", tmp_path / "absent.npy", False
-            )
+            servers.call(allocators.DEFAULT, "measure.memory.measure", tmp_path / "absent.npy")
+
+
+def test_switching_a_rule_off_shows_what_it_is_worth():
+    rows = [(Action.ALLOCATE, 0, block, 1024 * MIB) for block in range(16)]
+    growth = rules.without_each_rule(Sequence(np.array(rows, dtype=EVENT)))
+    assert growth["large_pages"][0] > 2
+    assert growth["hand_over"] == (1, 1, 1)
+    assert "% filling" in rules.report({"filling": growth}).markdown()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ def test_the_run_goes_on_past_a_failing_peer_and_a_failing_model(monkeypatch, tm
     def record(suite, workload):
         if "fixed" in workload.name:
             raise MeasurementError("no such model")
-        targets = {"held_target": 2, "calls_target": 1, "title": "", "repeats": False}
+        targets = dict.fromkeys(
+            ["repeats", "held_out", "is_model", "is_artificial", "empties_cache"], False
+        )
         live = {"peak_live_bytes": 100, "live_by_step": [100], "only_blocks": True}
         suite.results["workloads"][workload.name] = targets | live
 
@@ -20,7 +22,8 @@ def test_the_run_goes_on_past_a_failing_peer_and_a_failing_model(monkeypatch, tm
             return versions | {"simulated": True}
         if allocator.name == "expandable":
             raise MeasurementError("it crashed")
-        return {"peak_held_bytes": 150, "held_by_step": [150], "calls_by_step": [0] * 20}
+        costs = dict.fromkeys(["driver_seconds", "worst_step_seconds", "late_calls", "mappings"], 1)
+        return costs | {"peak_held_bytes": 150, "held_by_step": [150]}
 
     monkeypatch.setattr(command.Suite, "_record", record)
     monkeypatch.setattr(command.Suite, "_path", lambda *_: tmp_path / "sequence.npy")

@@ -15,15 +15,17 @@ from benchmarks.workloads.sequence import EVENT, Action, Sequence
 LIVE = 1000 << 20
 
 
-def results(*, held=1.01, calls=150, late_calls=0, cap=1.01, mean=35, p99=70, step=None, **others):
-    """Ours is as given; the peers hold 1.05, make 100 calls, need 1.01 and take 100 and 200 ns."""
+def results(*, held=1.01, ms=40, tight_ms=40, late_calls=0, cap=1.01, mean=99, step=None, **others):
+    """Ours is as given. Expandable segments hold 1.05, take 100 ms and need a card of 1.01."""
 
-    def memory(ratio, calls, late):
+    def job(ratio, ms, late=0):
         return {
             "peak_held_bytes": ratio * LIVE,
             "held_by_step": [LIVE, ratio * LIVE],
-            "calls": calls,
-            "calls_after_warm_up": late,
+            "driver_seconds": ms / 1000,
+            "worst_step_seconds": ms / 2000,
+            "late_calls": late,
+            "mappings": 70,
         }
 
     def capped(ratio):
@@ -32,28 +34,30 @@ def results(*, held=1.01, calls=150, late_calls=0, cap=1.01, mean=35, p99=70, st
     def times(mean, p99):
         return {"mean": mean, "p99": p99, "mean_without_driver": mean}
 
-    footprints = {
-        "default": None,
-        "expandable": memory(1.05, 100, 9),
-        "rmm_ext": memory(held, calls, late_calls),
-    }
-    host = {"default": times(100, 200), "rmm_ext": times(mean, p99)}
+    host = {"default": times(100, 200), "rmm_ext": times(mean, 199)}
     idle = {"step_seconds": 1, "calls": 0, "host_waits": 0, "stream_waits": 0, "peak_held_bytes": 0}
-    steps = {"default": None, "expandable": idle, "rmm_ext": idle | {"step_seconds": 1.002}}
+    steps = {"default": idle, "expandable": idle, "rmm_ext": idle}
     pair = {"default": 100, "rmm_ext": 50}
     entry = {
-        "title": "Training",
         "repeats": True,
-        "held_target": 1.02,
-        "calls_target": 1.5,
+        "held_out": False,
+        "is_model": True,
+        "is_artificial": False,
+        "empties_cache": False,
         "peak_live_bytes": LIVE,
+        "early_live_bytes": LIVE,
         "live_by_step": [LIVE, LIVE],
-        "memory": footprints,
-        "lagging": footprints,
+        "memory": {
+            "default": job(2, 20),
+            "expandable": job(1.05, 100, 9),
+            "RMM pool": job(1, 1),
+            "rmm_ext": job(held, ms, late_calls),
+        },
+        "tight": {"default": None, "expandable": job(1.05, 100), "rmm_ext": job(1, tight_ms)},
         "caps": {"default": None, "expandable": capped(1.01), "rmm_ext": capped(cap)},
         "host": host,
         "modelled-overlapping": steps,
-        "modelled-blocking": steps | {"rmm_ext": steps["rmm_ext"] | (step or {})},
+        "modelled-blocking": steps | {"rmm_ext": idle | (step or {})},
     }
     versions = dict.fromkeys(("gpu", "torch", "rmm", "transformers", "cores", "processor"), "1")
     return {
@@ -73,29 +77,36 @@ def missed(figures):
     ("ours", "expected"),
     [
         ({}, set()),
-        ({"held": 1.0201}, {"held"}),
-        ({"held": 1.05, "held_target": None}, set()),
-        ({"held": 1.055, "held_target": None}, {"held"}),
-        ({"held": 1.056, "held_target": 2}, {"lean"}),
-        ({"step": {"peak_held_bytes": 2 * LIVE}}, {"held", "lean"}),
-        ({"calls": 151}, {"calls"}),
-        ({"calls": 999, "calls_target": None}, set()),
-        ({"late_calls": 1, "calls_target": None}, {"calls"}),
-        ({"step": {"calls": 1}}, set()),
-        ({"step": {"calls": 0.3}, "calls_target": None}, {"free"}),
-        ({"step": {"host_waits": 1}, "calls_target": None}, {"free"}),
-        ({"step": {"stream_waits": 1}, "calls_target": None}, {"free"}),
-        ({"cap": 1.0101}, {"fits"}),
+        ({"held": 1.0201}, {"overall"}),
+        ({"held": 1.056}, {"bounded", "overall"}),
+        ({"step": {"peak_held_bytes": 3 * LIVE}}, {"bounded", "overall"}),
+        ({"ms": 51}, {"overall"}),
+        ({"ms": 149, "is_model": False}, set()),
+        ({"ms": 151, "is_model": False}, {"cheap"}),
+        ({"tight_ms": 151, "is_model": False}, {"cheap when tight"}),
+        ({"ms": 299, "is_model": False, "is_artificial": True}, set()),
+        ({"ms": 301, "is_model": False, "is_artificial": True}, {"cheap"}),
+        ({"ms": 29, "late_calls": 9, "empties_cache": True}, set()),
+        ({"ms": 31, "empties_cache": True}, {"cheap"}),
+        ({"late_calls": 1}, {"free"}),
+        ({"late_calls": 1, "repeats": False}, set()),
+        ({"step": {"calls": 0.3}}, {"free"}),
+        ({"step": {"host_waits": 1}}, {"free"}),
+        ({"step": {"stream_waits": 1}}, {"free"}),
+        ({"cap": 1.015}, set()),
+        ({"cap": 1.016}, {"fits"}),
         ({"cap": None}, {"fits"}),
-        ({"step": {"step_seconds": 1.0021}}, {"fast"}),
-        ({"pressed": [(1, 1), (1, 1.001)]}, {"fast"}),
-        ({"pressed": [(1, None)]}, {"fast"}),
-        ({"mean": 36}, {"host"}),
-        ({"p99": 71}, {"host"}),
+        ({"mean": 100}, {"host"}),
     ],
 )
 def test_a_figure_past_its_target_is_a_miss(ours, expected):
     assert missed(results(**ours)) == expected
+
+
+def test_dearer_prices_leave_less_to_spare():
+    entry = results(ms=110)["workloads"]["changing-gpt2"]
+    cheap = [summary.is_cheap(entry, "memory", factor) for factor in summary.PRICE_FACTORS]
+    assert cheap == [True, True, False]
 
 
 def test_step_time_is_judged_only_on_a_real_gpu():
@@ -107,27 +118,33 @@ def test_step_time_is_judged_only_on_a_real_gpu():
 
 
 def test_every_slot_of_the_pages_is_filled_and_their_prose_is_kept():
-    before, texts = page.MANUAL.read_text() + page.README.read_text(), page.texts(results())
+    figures = results()
+    figures["workloads"]["unseen"] = results(held_out=True)["workloads"]["changing-gpt2"]
+    before, texts = page.MANUAL.read_text() + page.README.read_text(), page.texts(figures)
     after = page.fill(before, texts)
-    assert "| changing-gpt2 | 1000 | fails | 1.050; 100 (9) | 1.010; 150 (0) | 1.02; 150 |" in after
-    assert "| 1.0100 / 1.0500 | 1.0100 / 1.0100 | 0 / 0 | 1,002.00 / 1,000.00 | 0, 0 |" in after
+    assert "| changing-gpt2 | 1.010 / 1.050 | 1.010 / 1.010 | 40 / 100 / 20 | 20 / 50 |" in after
+    assert "unseen" in texts["held-out"]
+    assert "unseen" not in texts["tuned"]
     assert "Measured on simulated GPUs" in after
     assert page.fill(page.fill(before, page.texts(results(held=2))), texts) == after
     assert after.count("\n## ") == before.count("\n## ")
-    assert set(re.findall(r"<!-- (\S+) -->", before)) - set(texts) == {"end", "regret"}
+    assert set(re.findall(r"<!-- (\S+) -->", before)) - set(texts) == {"end", "regret", "rules"}
 
 
-def test_the_readme_shows_typical_rows_and_the_worst():
-    caps = [1.1, 1.9, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, 1.8]
-    entries = {f"w{cap}": results(cap=cap)["workloads"]["changing-gpt2"] for cap in caps}
-    labels = [row[0] for row in summary.headline({"workloads": entries}).rows]
-    assert [label.split("`")[1] for label in labels] == ["w1.2", "w1.4", "w1.6", "w1.8", "w1.9"]
-    assert "Our worst of 9" in labels[-1]
+def test_the_readme_shows_the_median_program_and_the_worst():
+    entries = {str(h): results(held=h)["workloads"]["changing-gpt2"] for h in (1.3, 1.01, 1.02)}
+    rows = [row[1:] for row in summary.headline({"workloads": entries}).rows]
+    assert rows == [
+        ["100.0%", "5.0%", "2.0%"],
+        ["100.0%", "5.0%", "30.0%"],
+        ["0", "3", "3"],
+        ["20 ms", "100 ms", "40 ms"],
+    ]
 
 
 def test_the_page_shows_every_plot(tmp_path):
     drawn = plots.draw(results(), tmp_path)
-    assert len(drawn) == 3
+    assert len(drawn) == 2
     for path in drawn:
         assert path.read_bytes().startswith(b"\x89PNG")
         assert f"(benchmarks/{path.name})" in (ROOT / "docs" / "benchmarks.md").read_text()
@@ -136,7 +153,7 @@ def test_the_page_shows_every_plot(tmp_path):
 def test_the_page_gives_each_kind_its_number_of_steps():
     text = (ROOT / "docs" / "benchmarks.md").read_text()
     for kind in catalogue.KINDS:
-        assert f"| `{kind.name}` | {kind.steps} |" in text
+        assert f"| `{kind.name}` | {kind.steps} ({kind.first_steps}) |" in text
 
 
 @pytest.mark.parametrize("spare_pages", [0, 1, 19, 20, 333, 5000])

@@ -89,7 +89,7 @@ def graphs():
 def test_a_replay_has_the_graph_pools_and_empties_the_cache(tmp_path):
     path = tmp_path / "graphs.npy"
     in_fork(record, path, graphs)
-    held = in_fork(memory.measure, allocators.DEFAULT, path, False)["held_by_step"]
+    held = in_fork(memory.measure, allocators.DEFAULT, path)["held_by_step"]
     assert [size >> 20 for size in held] == [100, 140, 140]
     assert in_fork(modelled.measure, allocators.DEFAULT, path, "blocking", None, 1)["calls"] == 2.5
 

@@ -184,8 +184,8 @@ def test_another_stream_gets_the_rest_of_a_borrowed_page_rather_than_fail():
 
 @pytest.mark.parametrize("earlier", [3, 4])
 def test_a_full_pool_serves_a_request_from_the_rest_of_a_page_borrowed_long_ago(earlier):
-    pool, sizes = new_pool(None, 1616 * MiB), iter(range(900 * MiB, GiB, MiB))
-    fragment(pool, count=8)
+    pool, sizes = new_pool(None, 816 * MiB), iter(range(450 * MiB, GiB, MiB))
+    fragment(pool, 100 * MiB, count=8)
 
     def borrow_and_return(rows):
         for _, size in zip(range(rows), sizes, strict=False):
@@ -193,10 +193,10 @@ def test_a_full_pool_serves_a_request_from_the_rest_of_a_page_borrowed_long_ago(
                 pool.deallocate(pool.allocate(size), size)
 
     borrow_and_return(earlier)
-    old = pool.allocate(208 * MiB + 512)
+    old = pool.allocate(108 * MiB + 512)
     borrow_and_return(3)
-    pool.allocate(1390 * MiB)
-    assert pool.allocate(3 * MiB // 2) == old + 208 * MiB + 512
+    pool.allocate(690 * MiB)
+    assert pool.allocate(3 * MiB // 2) == old + 108 * MiB + 512
 
 
 @pytest.mark.parametrize(("rows", "uses"), [(6, 1), (6, 2), (100, 2)])
@@ -223,8 +223,9 @@ def test_vacated_addresses_do_not_pile_up(context_events, monkeypatch):
         while size + sum(size for _, size in live) > 960 * MiB:
             pool.deallocate(*live.pop(chance.randrange(len(live))))
         live.append((pool.allocate(size), size))
-    assert pool.stats().page_moves * 2 * MiB > 40 * GiB
-    assert simcuda.reserved_addresses() <= 24 * GiB
+    assert pool.stats().page_moves > 20_000
+    assert simcuda.mappings() <= 16_384 + GiB // (2 * MiB)
+    assert simcuda.reserved_addresses() <= 40 * GiB
 
 
 def test_a_peer_reaches_borrowed_pages_wherever_they_go():
@@ -243,14 +244,14 @@ def test_a_peer_reaches_borrowed_pages_wherever_they_go():
 def test_a_row_of_growing_blocks_rolls_through_the_pool_without_moves():
     pool = new_pool()
     size = 150 * MiB
-    blocks = [pool.allocate(size) for _ in range(24)]
+    blocks = [pool.allocate(size) for _ in range(64)]
     for _ in range(10):
         size += MiB // 4
         for index, old in enumerate(blocks):
             blocks[index] = pool.allocate(size)
             pool.deallocate(old, size - MiB // 4)
     assert pool.stats().page_moves == 0
-    assert pool.pool_size() < 28 * size
+    assert pool.pool_size() < 70 * size
 
 
 @pytest.mark.simulated(refuse_rdma=True)

@@ -225,7 +225,7 @@ void Actor::judge_overflow(const void* ptr, std::size_t bytes, std::size_t host_
   require(memory.host_bytes() <= host_bytes_before || memory.held_bytes() == world_.cap(),
           "overflow took host memory while the GPU had some");
   require(memory.host_bytes() <= host_bytes_before ||
-              memory.held_bytes() <= memory.pinned_bytes() + bytes + rmm_ext::policy::largest_page,
+              memory.held_bytes() <= memory.pinned_bytes() + bytes + rmm_ext::policy::usual_page,
           "overflow took host memory while the GPU's lay idle");
 }
 

@@ -63,17 +63,17 @@ EDITS = [
     ),
     (
         "pool/placement/stitches.cpp",
-        "policy::keeps_pages(stitch.runs.size())",
+        "limits::keeps_pages(stitch.runs.size())",
         "@ || model::forces_rare_cases()",
     ),
     (
         "pool/placement/stitches.cpp",
-        "policy::too_many_stitches(load, all_.size(), bytes_)",
+        "mappings_ > limits::second_mappings_kept",
         "@ || (model::forces_rare_cases() && all_.size() > 2)",
     ),
     (
         "pool/pool.cpp",
-        "!policy::recycles_addresses(vacated_.bytes(), load())",
+        "pages_.second_mappings() <= limits::second_mappings_kept",
         "@ && !model::forces_rare_cases()",
     ),
     (

@@ -9,10 +9,19 @@ namespace rmm_ext {
 
 class DryRun final : PoolOwner {
  public:
-  DryRun(std::size_t capacity, bool cross_stream_reuse)
+  DryRun(std::size_t capacity, bool cross_stream_reuse, std::string_view rule_off)
       : capacity_(capacity),
         pool_(*this, streams_, captures_, std::make_unique<CountedPages>(capacity), Layout::paged) {
     pool_.options.cross_stream_reuse = cross_stream_reuse;
+    if (rule_off.empty()) return;
+    const auto rule = std::ranges::find(policy::rule_names, rule_off);
+    if (rule == policy::rule_names.end())
+      throw std::invalid_argument("The policy has no rule " + std::string(rule_off) + ".");
+    pool_.options.rules_off.set(rule - policy::rule_names.begin());
+  }
+
+  static std::vector<std::string> rules() {
+    return {policy::rule_names.begin(), policy::rule_names.end()};
   }
 
   // `id` names the block until its free; streams are any numbers, with 0 the default one.

@@ -29,10 +29,10 @@ inline Block* Pool::take(Block* gap, std::size_t bytes, Lane& lane, CUstream str
   block->state = Block::State::live;
   block->lane = &lane;
   block->stream = stream;
-  lane.peak_live_bytes = std::max(lane.peak_live_bytes, lane.live_bytes += bytes);
+  lane.live_bytes += bytes;
   lane.loans = {};
   counters_.live_bytes += bytes;
-  counters_.recent_peak_bytes = std::max(counters_.recent_peak_bytes, counters_.live_bytes);
+  counters_.peak_live_bytes = std::max(counters_.peak_live_bytes, counters_.live_bytes);
   if (size_of(bytes) == large) counters_.large_live_bytes += bytes;
   return block;
 }
@@ -45,14 +45,15 @@ Block* Pool::extend(Block* block, std::size_t requested, CUstream stream, PoolId
   forget_old_lanes(lane);
   std::vector<IdlePage> idle;
   if (moves_pages())
-    for (Block* gap : lending_.gaps_in_reach(lane, {})) mapper_.add_idle_pages(gap, idle);
+    for (Block* gap : lending_.gaps_in_reach(lane)) mapper_.add_idle_pages(gap, idle);
   std::erase_if(idle, [](const IdlePage& candidate) { return candidate.page.exported; });
+  gap_maker_.keep_within_mappings(idle);
 
   const std::size_t bytes = round_up(requested, pages_.granule()), overshoot = largest_of(idle);
   const auto target = block ? Target{block->after, bytes, true}
                             : mapper_.open_growth_point(bytes, overshoot, nullptr);
   if (!target || target->hole->bytes < bytes + overshoot) return nullptr;
-  Block* gap = gap_maker_.fill(lane, *target, idle, policy::Repetition::novel);
+  Block* gap = gap_maker_.fill(lane, *target, idle, load());
   if (!gap) return nullptr;
   Block* added = take(gap, gap->bytes, lane, stream);
   if (!block) return added;
@@ -88,7 +89,6 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
   stitches_.return_kept_pages();
   if (Block* gap = find_own(lane, bytes)) return gap;
   forget_old_lanes(lane);
-  const Lending::Limits limits = size_of(bytes) == large ? Lending::Limits(load()) : std::nullopt;
 
   // A fence, a wait or an unmap would invalidate a capture.
   const bool may_wait = !lane.captured() && !captures_.any() && !streams_.is_capturing(stream);
@@ -98,25 +98,29 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
     return mapper_.add_segment(lane, exclusive, round_up(bytes, pages_.granule()));
   }
   // Record the fence now, so that it has been reached when the settled gaps run out.
-  if (may_wait && lending_.could_gain_from_a_fence(lane, limits)) {
+  if (may_wait && lending_.could_gain_from_a_fence(lane)) {
     // PyTorch's allocator waits for the whole device when it is full, so a program may count on it.
     const bool is_full = bytes > mapper_.headroom();
     if (!is_full || !fences_.advance_for_device()) fences_.advance();
   }
-  if (Block* gap = borrow(lane, bytes, limits)) return gap;
+  const bool may_settle = size_of(bytes) == large && !lane.captured();
+  if (Block* gap = borrow(lane, bytes, may_settle)) {
+    if (may_settle && gap->lane->role == Lane::Role::stream) repeats_.note_loan();
+    return gap;
+  }
   if (counters_.live_bytes + bytes > mapper_.cap() &&
       counters_.live_bytes + bytes > counters_.held_bytes)
     return nullptr;
   lanes_.drop_unused(lane);
-  stitches_.dissolve_oldest(load());
+  stitches_.dissolve_oldest();
   if (may_wait) recycle_addresses();
-  if (limits && !lane.captured())
-    lending_.adopt_up_to(
-        lane, policy::prefers_to_grow(*limits, large, bytes) ? 0 : policy::bytes_to_adopt(bytes),
-        limits);
+  if (size_of(bytes) == large && !lane.captured()) {
+    const bool grows = policy::grows_before_remapping(load(), bytes, bytes);
+    lending_.adopt_up_to(lane, grows ? 0 : limits::bytes_to_adopt(bytes));
+  }
   if (Block* gap = find_own(lane, bytes)) return gap;  // merged, or a stitch's tail
   if (size_of(bytes) == small && layout == Layout::paged)
-    if (Block* gap = find_small_page(lane, bytes, may_wait)) return gap;
+    if (Block* gap = find_small_page(lane, may_wait)) return gap;
   if (Block* gap = make_gap(lane, bytes, Pressure::none)) return gap;
   return find_gap_without_growing(lane, stream, bytes, may_wait);
 }
@@ -126,7 +130,7 @@ Block* Pool::find_gap_without_growing(Lane& lane, CUstream stream, std::size_t b
                                       bool may_wait) {
   const bool is_small = size_of(bytes) == small;
   const auto with_idle_memory = [&](Pressure pressure) {
-    if (Block* gap = borrow(lane, bytes, {})) return gap;
+    if (Block* gap = borrow(lane, bytes, false)) return gap;
     if (!lane.captured()) lending_.adopt_all(lane);
     if (Block* gap = find_own(lane, bytes)) return gap;
     if (is_small)
@@ -165,20 +169,22 @@ Block* Pool::find_own(Lane& lane, std::size_t bytes) {
   return stitches_.reuse(lane, bytes, repeats_.signature());
 }
 
-Block* Pool::borrow(Lane& lane, std::size_t bytes, const Lending::Limits& limits) {
-  Block* gap = lending_.find(lane, zone_of(bytes), bytes, limits);
+Block* Pool::borrow(Lane& lane, std::size_t bytes, bool may_settle) {
+  policy::Load now = load();
+  if (!may_settle) now.times_borrowed = 0;
+  Block* gap = lending_.find(lane, zone_of(bytes), bytes, now);
   if (gap || size_of(bytes) == small) return gap;
-  return lending_.find(lane, for_small, bytes, limits);
+  return lending_.find(lane, for_small, bytes, now);
 }
 
 // Small blocks have pages of the smallest size, since one that lives long would pin a large page.
 // Null if the pool is to grow, perhaps after it has given larger pages back.
-Block* Pool::find_small_page(Lane& lane, std::size_t bytes, bool may_fence) {
+Block* Pool::find_small_page(Lane& lane, bool may_fence) {
   const policy::Load now = load();
-  const bool prefers_to_grow = policy::prefers_to_grow(now, small, bytes);
+  const bool prefers_to_grow = policy::grows_for_small_blocks(now);
   const bool has_grown = now.held > round_up(options.initial_bytes, pages_.granule());
   if (lane.captured() || (prefers_to_grow && has_grown)) return nullptr;
-  lending_.adopt_up_to(lane, policy::bytes_to_adopt(policy::exchanged_bytes), now);
+  lending_.adopt_up_to(lane, limits::bytes_to_adopt(policy::exchanged_bytes));
   if (Block* gap = mapper_.rezone_a_page(lane)) return gap;
   if (may_fence && !prefers_to_grow) release_settled_pages(lane, policy::exchanged_bytes);
   return nullptr;
@@ -189,28 +195,27 @@ Block* Pool::make_gap(Lane& lane, std::size_t bytes, Pressure pressure) {
     const bool is_tight = pressure == Pressure::last_resort;
     return mapper_.add_segment(
         lane, zone_of(bytes),
-        is_tight ? round_up(bytes, pages_.granule()) : policy::segment_bytes(bytes));
+        is_tight ? round_up(bytes, pages_.granule()) : limits::segment_bytes(bytes));
   }
   if (size_of(bytes) == small) {
     const std::optional<Target> target = mapper_.choose_target(lane, bytes);
     if (!target) return nullptr;
     return mapper_.fill(lane, for_small, *target, {}, target->missing, pages_.granule());
   }
-  if (!moves_pages() || lane.captured())
-    return gap_maker_.grow(lane, bytes, repeats_.repetition(), pressure);
+  if (!moves_pages() || lane.captured()) return gap_maker_.grow(lane, bytes, load(), pressure);
   return gap_maker_.make(lane, bytes, load(), repeats_.signature(), pressure);
 }
 
-// A page that has moved keeps its old address too, so that takes many addresses.
+// A remapped page keeps its old address too, so that takes many addresses.
 bool Pool::moves_pages() const noexcept {
   const PageSource& source = pages_.source();
   return options.move_pages && layout == Layout::paged &&
-         source.spare_addresses() >= policy::addresses_for(source.capacity());
+         source.spare_addresses() >= limits::addresses_for(source.capacity());
 }
 
 void Pool::forget_old_lanes(const Lane& keep) {
   lanes_.retire_foreign_graphs();
-  if (!policy::too_many_lanes(lanes_.all().size())) return;
+  if (!limits::too_many_lanes(lanes_.all().size())) return;
   lending_.adopt_all(lanes_.unowned());
   lanes_.drop_unused(keep);
 }
@@ -234,10 +239,10 @@ void Pool::release_settled_pages(const Lane& lane, std::size_t bytes) {
   if (!vacated_.bytes()) mapper_.release(settled, 0);  // a page stays allocated while it is mapped
 }
 
+// Unmapping costs as much as half a remap, and an old address costs no memory.
 void Pool::recycle_addresses() {
-  if (!policy::recycles_addresses(vacated_.bytes(), load())) return;
-  if (!fences_.advance() && policy::is_running_out_of_addresses(vacated_.bytes(), mapper_.cap()))
-    counters_.host_waits += fences_.block_host();
+  if (pages_.second_mappings() <= limits::second_mappings_kept) return;
+  fences_.advance();
   vacated_.unmap_up_to(fences_.settled());
 }
 
@@ -247,18 +252,14 @@ bool Pool::add_idle_pages(std::size_t bytes) {
   std::optional<Target> target = mapper_.open_growth_point(bytes, 0, nullptr);
   if (!target) return false;
   // In one gap with the rest, and at the end of it that large blocks take last.
-  target->in_granules = round_down(policy::initial_small_bytes(bytes), pages_.granule());
-  return gap_maker_.fill(lanes_.unowned(), *target, {}, policy::Repetition::novel);
+  target->in_granules = round_down(limits::initial_small_bytes(bytes), pages_.granule());
+  return gap_maker_.fill(lanes_.unowned(), *target, {}, load());
 }
 
 std::size_t Pool::trim(std::size_t keep_bytes) {
   if (captures_.any()) return 0;
   const std::size_t released = release_idle_pages(keep_bytes);
-  if (released) gap_maker_.note_trim();
-  repeats_.note_trim();
-  for (Lane& lane : lanes_.all()) lane.peak_live_bytes = lane.live_bytes;
-  counters_.recent_peak_bytes = counters_.live_bytes;
-  mapper_.forget_reachable_bytes();
+  note_pages_taken();
   return released;
 }
 
@@ -301,9 +302,8 @@ void Pool::release_everything() {
   pages_.release_everything();
 }
 
-// This is no trim: lanes keep their peaks, since the program goes on where it left off.
 void Pool::note_pages_taken() noexcept {
-  gap_maker_.note_trim();
+  held_after_trim_ = counters_.held_bytes;
   mapper_.forget_reachable_bytes();
 }
 
@@ -324,8 +324,16 @@ std::vector<Page> Pool::export_pages(Range range) {
 }
 
 policy::Load Pool::load() const noexcept {
-  return {counters_.live_bytes,       counters_.recent_peak_bytes, counters_.held_bytes,
-          counters_.small_page_bytes, repeats_.repetition(),       repeats_.novel_bytes()};
+  return {.peak_live = counters_.peak_live_bytes,
+          .held = counters_.held_bytes,
+          .peak_held = counters_.peak_held_bytes,
+          .held_after_trim = held_after_trim_,
+          .small_pages = counters_.small_page_bytes,
+          .remaps = counters_.page_moves,
+          .repeats = repeats_.repeats(),
+          .times_borrowed = repeats_.times_borrowed(),
+          .holds_state = options.holds_state,
+          .rules_off = options.rules_off};
 }
 
 bool Pool::may_have_queued_work() const noexcept {
@@ -361,6 +369,7 @@ void Pool::check_invariants() const {
   lanes_.check_invariants(space_);
   pages_.check_invariants();
   stitches_.check_invariants();
+  invariant(pages_.second_mappings() <= limits::most_second_mappings, "mappings are bounded");
 
   std::map<Block::State, std::size_t> bytes;
   space_.for_each([&](const Block& block) {

@@ -23,6 +23,8 @@ class Pool {
     std::size_t initial_bytes = 0;
     bool cross_stream_reuse = true;
     bool move_pages = true;
+    bool holds_state = false;   // as in policy::Load
+    policy::Rules rules_off{};  // for the benchmark's dry runs
   };
   // For those who take the pages from under the blocks, and put others there.
   struct Parts {
@@ -93,8 +95,8 @@ class Pool {
   Block* find_gap(Lane& lane, CUstream stream, std::size_t bytes);
   Block* find_gap_without_growing(Lane& lane, CUstream stream, std::size_t bytes, bool may_wait);
   Block* find_own(Lane& lane, std::size_t bytes);
-  Block* borrow(Lane& lane, std::size_t bytes, const Lending::Limits& limits);
-  Block* find_small_page(Lane& lane, std::size_t bytes, bool may_fence);
+  Block* borrow(Lane& lane, std::size_t bytes, bool may_settle);
+  Block* find_small_page(Lane& lane, bool may_fence);
   Block* make_gap(Lane& lane, std::size_t bytes, Pressure pressure);
 
   bool moves_pages() const noexcept;
@@ -108,6 +110,7 @@ class Pool {
   const Captures& captures_;
   PoolCounters counters_;
   Repeats repeats_;
+  std::size_t held_after_trim_ = 0;
   Fences fences_{streams_};
   std::pair<Epoch, std::size_t> last_quick_trim_;  // what was then settled, and held
   AddressSpace space_;
@@ -117,7 +120,7 @@ class Pool {
   Mapper mapper_{space_, pages_, vacated_, counters_};
   Lending lending_{lanes_, space_, fences_, options.cross_stream_reuse};
   Stitches stitches_{space_, pages_, mapper_, vacated_};
-  GapMaker gap_maker_{space_, pages_, mapper_, stitches_, counters_};
+  GapMaker gap_maker_{pages_, mapper_, stitches_};
 };
 
 }  // namespace rmm_ext

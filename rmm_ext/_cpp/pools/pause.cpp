@@ -137,7 +137,6 @@ class Operation {
     for (auto ranges = needed.begin(); Member* member : members) {  // while the copies run
       member->pool.unmap_second_addresses();
       member->pausing.release_pages_outside(*ranges++);
-      if (member->kind.overflows) member->pausing.regrowth().forget();
     }
     guard_.unlocked([&] {
       for (const auto& copy : copies)

@@ -26,7 +26,7 @@ void Recovery::trim_device_to(std::size_t bytes) {
   for (const auto& member : members_.all())
     if (const std::size_t over = excess(members_.budget.held.current(), bytes))
       // A trim keeps at least what it is told to, in whole pages.
-      member->trim(excess(member->held_bytes(), over + policy::largest_page));
+      member->trim(excess(member->held_bytes(), over + member->pool.counters().largest_page));
 }
 
 bool Recovery::reclaim(Device::Guard& guard, const Shortage& shortage) {
@@ -47,7 +47,7 @@ bool Recovery::reclaim(Device::Guard& guard, const Shortage& shortage) {
            (!shortage.family || member->kind != kind_for(shortage.request, members_.needs()));
   };
   if (bytes <= budget.capacity && std::ranges::any_of(members_.all(), is_in_the_way))
-    trim_device_to(excess(held, bytes + policy::largest_page));
+    trim_device_to(excess(held, bytes + policy::usual_page));
   return gained || budget.held.current() < held;
 }
 

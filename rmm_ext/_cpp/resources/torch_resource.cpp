@@ -219,7 +219,7 @@ bool TorchResource::extend_segment(PrivatePool& pool, const Request& request) {
   if (!segment) return false;
   Entry& entry = *segment->entry;
   Request more = entry.request;
-  more.bytes = policy::segment_bytes(std::max(lacking, 2 * MiB));
+  more.bytes = limits::segment_bytes(std::max(lacking, 2 * MiB));
   const std::size_t before = entry.request.bytes;
   if (entry.backing->family->replaced || !entry.backing->extend(entry.block, more)) return false;
   pools_.budget.torch_bytes -= before;

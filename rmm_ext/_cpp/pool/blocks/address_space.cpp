@@ -79,22 +79,6 @@ Block* AddressSpace::cut(Block* from, Range part) noexcept {
   return block;
 }
 
-std::size_t AddressSpace::count_growing(std::size_t fewest_bytes,
-                                        std::size_t bytes) const noexcept {
-  std::size_t grown = 0, not_yet = 0, old_bytes = fewest_bytes, steps_left = 16384;
-  for (const Block* edge : first_edges_)
-    for (const Block* at = edge->after; at->state != Block::State::edge && steps_left;
-         at = at->after, --steps_left) {
-      if (at->state != Block::State::live || at->bytes > bytes) continue;
-      if (at->bytes == bytes) {
-        ++grown;
-      } else if (at->bytes >= old_bytes) {
-        not_yet = std::exchange(old_bytes, at->bytes) == at->bytes ? not_yet + 1 : 1;
-      }
-    }
-  return not_yet ? grown + not_yet : 0;
-}
-
 void AddressSpace::put_hole(Block* block) noexcept {
   if (block->after->state == Block::State::hole) {
     holes_.erase(place_of(block->after));

@@ -33,12 +33,6 @@ class AddressSpace {
     FreeIndex& index = gap->lane->free[gap->zone];
     index.remove(gap);
     if (gap->bytes == bytes) return gap;
-    // Next to a live block the page is in use anyway, while at the other end it may be idle.
-    if (gap->after->state == Block::State::live && gap->before->state != Block::State::live) {
-      Block* end = split(gap, gap->bytes - bytes);
-      index.insert(gap);
-      return end;
-    }
     index.insert(split(gap, bytes));
     return gap;
   }
@@ -95,10 +89,6 @@ class AddressSpace {
   }
 
   const std::vector<Block*>& holes() const noexcept { return holes_; }  // in address order
-
-  // Live blocks of this size, and of the nearest one below it but not below `fewest_bytes`. Zero
-  // without such a size. It looks only among the first few thousand blocks.
-  std::size_t count_growing(std::size_t fewest_bytes, std::size_t bytes) const noexcept;
 
   template <class Visit>
   void for_each(Visit visit) const {

@@ -22,7 +22,7 @@ struct Lane {
     retired,      // one of those two, after its graph's death
   };
 
-  std::size_t live_bytes = 0, peak_live_bytes = 0;
+  std::size_t live_bytes = 0;
   struct {
     std::size_t bytes;
     unsigned count;

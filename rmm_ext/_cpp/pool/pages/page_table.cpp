@@ -80,6 +80,7 @@ bool PageTable::map(std::uintptr_t address, std::vector<Page> row) {
     pages_.erase(page.address);
     owner_.mapping_changed(page, false);
     ++counters_.page_moves;
+    ++second_mappings_;
     ++layout_;
   }
   for (auto was = before.begin(); const Page& page : row) {
@@ -95,6 +96,7 @@ bool PageTable::map(std::uintptr_t address, std::vector<Page> row) {
 void PageTable::note_created(const Page& page) noexcept {
   counters_.held_bytes += page.bytes;
   counters_.peak_held_bytes = std::max(counters_.peak_held_bytes, counters_.held_bytes);
+  counters_.largest_page = std::max(counters_.largest_page, page.bytes);
   if (page.created_for == small) counters_.small_page_bytes += page.bytes;
   ++counters_.driver_calls;
   owner_.page_created(page);
@@ -104,6 +106,7 @@ bool PageTable::map_again(std::uintptr_t address, std::vector<Page> row) {
   for (Page& page : row) page.address = std::exchange(address, address + page.bytes);
   if (!source_->map(row)) return false;
   counters_.page_moves += row.size();
+  second_mappings_ += row.size();
   counters_.driver_calls += row.size();
   return true;
 }
@@ -137,6 +140,7 @@ void PageTable::update_addresses(std::span<Page> copies) const {
 
 void PageTable::unmap_vacated(Range range) {
   source_->unmap(range);
+  --second_mappings_;
   ++counters_.driver_calls;
 }
 

@@ -9,11 +9,11 @@
 namespace rmm_ext {
 
 struct PoolCounters {
-  std::size_t live_bytes = 0, held_bytes = 0, peak_held_bytes = 0;
-  std::size_t large_live_bytes = 0;   // which a leak of small blocks does not disturb
-  std::size_t recent_peak_bytes = 0;  // of live bytes, since the last trim
-  std::size_t small_page_bytes = 0;   // held in pages that were created for small blocks
-  std::uint64_t driver_calls = 0;     // pages created, mapped, unmapped and released
+  std::size_t live_bytes = 0, peak_live_bytes = 0, held_bytes = 0, peak_held_bytes = 0;
+  std::size_t large_live_bytes = 0;  // which a leak of small blocks does not disturb
+  std::size_t small_page_bytes = 0;  // held in pages that were created for small blocks
+  std::size_t largest_page = 0;      // so far
+  std::uint64_t driver_calls = 0;    // pages created, mapped, unmapped and released
   std::uint64_t page_moves = 0, stream_waits = 0, host_waits = 0;
 };
 
@@ -52,6 +52,9 @@ class PageTable {
   std::uint64_t layout() const noexcept { return layout_; }
   void update_addresses(std::span<Page> copies) const;
 
+  // How many mappings there are beyond one for each page.
+  std::size_t second_mappings() const noexcept { return second_mappings_; }
+
   // No queued work may still touch these addresses.
   void unmap_vacated(Range range);
   void release(Page page);
@@ -73,6 +76,7 @@ class PageTable {
   const std::unique_ptr<PageSource> source_;
   const std::size_t granule_ = source_->granule();
   std::uint64_t layout_ = 0;
+  std::size_t second_mappings_ = 0;
   std::map<std::uintptr_t, Range> ranges_;
   std::map<std::uintptr_t, Page> pages_;
 };

@@ -14,33 +14,30 @@ class GapMaker {
     last_resort,  // and no stitch, whose tail would go to waste
   };
 
-  GapMaker(AddressSpace& space, PageTable& pages, Mapper& mapper, Stitches& stitches,
-           const PoolCounters& counters)
-      : space_(space), pages_(pages), mapper_(mapper), stitches_(stitches), counters_(counters) {}
+  GapMaker(PageTable& pages, Mapper& mapper, Stitches& stitches)
+      : pages_(pages), mapper_(mapper), stitches_(stitches) {}
 
   Block* make(Lane& lane, std::size_t bytes, const policy::Load& load, std::uint64_t signature,
               Pressure pressure);
-  Block* grow(Lane& lane, std::size_t bytes, policy::Repetition repetition, Pressure pressure);
+  Block* grow(Lane& lane, std::size_t bytes, const policy::Load& load, Pressure pressure);
   // As many of the idle pages as the target is missing, and new ones for the rest.
   Block* fill(Lane& lane, const Target& target, std::span<const IdlePage> idle,
-              policy::Repetition repetition);
+              const policy::Load& load);
 
-  void note_trim() noexcept { ++trims_; }
+  // Drops the last of the pages, as far as remapping them would pass the limit on mappings.
+  void keep_within_mappings(std::vector<IdlePage>& idle) const;
 
  private:
   Block* stitch(Lane& lane, std::size_t bytes, Target target, std::vector<IdlePage> idle,
-                std::uint64_t signature, policy::Repetition repetition);
-  Block* move(Lane& lane, std::size_t bytes, std::vector<IdlePage> idle,
-              policy::Repetition repetition);
-  std::size_t page_bytes(std::size_t growth, policy::Repetition repetition);
+                std::uint64_t signature, const policy::Load& load);
+  Block* move(Lane& lane, std::size_t bytes, std::vector<IdlePage> idle, const policy::Load& load);
+  std::size_t page_bytes(const policy::Load& load, std::size_t growth);
 
-  AddressSpace& space_;
   PageTable& pages_;
   Mapper& mapper_;
   Stitches& stitches_;
-  const PoolCounters& counters_;
-  std::size_t novel_stitches_ = 0, last_grown_for_ = 0;
-  unsigned separate_in_a_row_ = 0, trims_ = 0;
+  std::size_t last_grown_for_ = 0;
+  unsigned separate_in_a_row_ = 0;
 };
 
 }  // namespace rmm_ext

@@ -10,29 +10,26 @@ namespace rmm_ext {
 // Passes gaps from lane to lane, once the work that was queued at their free is out of the way.
 class Lending {
  public:
-  // Given a load, each lane keeps what the policy lets it. Without one, it lends all that it can.
-  using Limits = std::optional<policy::Load>;
-
   Lending(Lanes& lanes, AddressSpace& space, Fences& fences, const bool& between_streams)
       : lanes_(lanes), space_(space), fences_(fences), between_streams_(between_streams) {}
 
   // The best gap of another lane that this one may use at once.
-  Block* find(Lane& lane, Zone zone, std::size_t bytes, const Limits& limits);
-  bool could_gain_from_a_fence(const Lane& lane, const Limits& limits) const;
+  Block* find(Lane& lane, Zone zone, std::size_t bytes, const policy::Load& load);
+  bool could_gain_from_a_fence(const Lane& lane) const;
   // Other lanes' gaps for large blocks that this one may use at once, the largest first.
-  std::vector<Block*> gaps_in_reach(const Lane& lane, const Limits& limits) const;
+  std::vector<Block*> gaps_in_reach(const Lane& lane) const;
 
   // These take gaps over, so that neighbours merge.
   void adopt(Lane& lane, Lane& donor);
   void adopt_all(Lane& lane);
-  void adopt_up_to(Lane& lane, std::size_t idle_bytes, const Limits& limits);  // and its neighbours
+  void adopt_up_to(Lane& lane, std::size_t idle_bytes);  // and its neighbours
 
   // Makes the stream wait, on the GPU, for the work that was queued at every free so far.
   // False if there was no need.
   bool order_after_frees(Lane& lane, CUstream stream);
 
  private:
-  bool lends_to(const Lane& donor, const Lane& lane, const Limits& limits) const noexcept;
+  bool lends_to(const Lane& donor, const Lane& lane) const noexcept;
   bool is_in_reach(const Block& gap, const Lane& lane) const noexcept {
     return gap.freed_at <= std::max(fences_.settled(), lane.waited);
   }

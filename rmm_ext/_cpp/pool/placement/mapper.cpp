@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "pool/policy.hpp"
+#include "pool/limits.hpp"
 
 namespace rmm_ext {
 
@@ -87,7 +87,7 @@ std::optional<Target> Mapper::choose_target(Lane& lane, std::size_t bytes, std::
       target.missing = hole->bytes;
     }
     if (zone == for_large && target.at_start &&
-        policy::is_room_to_grow(hole->bytes, counters_.held_bytes, bytes)) {
+        limits::is_room_to_grow(hole->bytes, counters_.held_bytes, bytes)) {
       // The growth point lies inside the hole, once the pages before it have gone.
       if (!before && growth_points.main - hole->address >= hole->bytes) continue;
       target.growth_point = &growth_points.main;
@@ -131,7 +131,7 @@ bool Mapper::reserve_addresses(std::size_t bytes) {
   const std::size_t likely =
       std::min(pages_.owner().likely_peak_bytes(), pages_.source().capacity());
   const Range range = pages_.reserve(
-      bytes, std::min(policy::addresses_for(likely), pages_.source().spare_addresses()));
+      bytes, std::min(limits::addresses_for(likely), pages_.source().spare_addresses()));
   if (range.bytes) space_.put_hole(space_.add_range(range));
   return range.bytes != 0;
 }
@@ -139,14 +139,14 @@ bool Mapper::reserve_addresses(std::size_t bytes) {
 Block* Mapper::fill(Lane& lane, Zone zone, const Target& target, std::span<const IdlePage> idle,
                     std::size_t fresh_bytes, std::size_t page_bytes) {
   if (fresh_bytes > headroom()) return nullptr;
-  if (policy::asks_before_growing(fresh_bytes) && fresh_bytes > pages_.source().free_bytes())
+  if (limits::asks_before_growing(fresh_bytes) && fresh_bytes > pages_.source().free_bytes())
     return nullptr;
 
   std::vector<Page> row;
   for (const auto& [page, _] : idle) row.push_back(page);
   for (std::size_t left = fresh_bytes - target.in_granules; left; left -= row.back().bytes) {
-    const std::size_t bytes =
-        round_up(left / (round_up(left, page_bytes) / page_bytes), pages_.granule());
+    const std::size_t count = std::max<std::size_t>((left + page_bytes / 2) / page_bytes, 1);
+    const std::size_t bytes = round_up(left / count, pages_.granule());
     row.push_back({{0, bytes}, 0, zone == for_small ? small : large});
   }
   row.insert(row.end(), target.in_granules / pages_.granule(), {{0, pages_.granule()}, 0, large});

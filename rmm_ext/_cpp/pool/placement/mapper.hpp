@@ -54,7 +54,7 @@ class Mapper {
                                           std::uintptr_t* growth_point);
   bool reserve_addresses(std::size_t bytes);
 
-  // Maps the idle pages and `fresh_bytes` of new ones, of up to `page_bytes` each, at the target.
+  // Maps the idle pages and `fresh_bytes` of new ones, of about `page_bytes` each, at the target.
   // Null if the pool may not grow by that much, or the device is full.
   Block* fill(Lane& lane, Zone zone, const Target& target, std::span<const IdlePage> idle,
               std::size_t fresh_bytes, std::size_t page_bytes);

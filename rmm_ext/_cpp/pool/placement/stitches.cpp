@@ -27,7 +27,7 @@ Block* Stitches::reuse(Lane& lane, std::size_t bytes, std::uint64_t signature) {
   auto found = hint == by_signature_.end() ? all_.end() : all_.find(hint->second);
   if (found == all_.end() || !serves(*found)) {
     if ((found = std::ranges::find_if(all_, serves)) == all_.end()) return nullptr;
-    if (by_signature_.size() > policy::remembered_signatures) by_signature_.clear();
+    if (by_signature_.size() > limits::remembered_signatures) by_signature_.clear();
     by_signature_[signature] = found->first;
   }
   space_.make_room(2 * found->second.runs.size() + 1);
@@ -60,7 +60,7 @@ Block* Stitches::make(Lane& lane, std::size_t bytes, std::uint64_t signature,
   stitch.block->state = Block::State::stitched;
   stitch.block->zone = exclusive;
   stitch.tail = row_bytes > bytes ? space_.split(stitch.block, bytes) : nullptr;
-  bytes_ += bytes;
+  mappings_ += stitch.pages.size();
   all_.merge(made);
   return lend(stitch, lane);
 }
@@ -112,7 +112,7 @@ void Stitches::take_back(Block* block, Lane& heir, Epoch freed_at) noexcept {
   block->state = Block::State::stitched;
   block->freed_at = freed_at;
   block->lane = &heir;
-  if (policy::keeps_pages(stitch.runs.size())) return kept_.push_back(&stitch);
+  if (limits::keeps_pages(stitch.runs.size())) return kept_.push_back(&stitch);
   send_home(stitch, heir);
 }
 
@@ -151,8 +151,8 @@ void Stitches::dissolve_all() {
   dissolve_if([](const Stitch&) { return true; });
 }
 
-void Stitches::dissolve_oldest(const policy::Load& load) {
-  while (policy::too_many_stitches(load, all_.size(), bytes_)) {
+void Stitches::dissolve_oldest() {
+  while (mappings_ > limits::second_mappings_kept) {
     std::uint64_t oldest = uses_;
     for (const auto& [_, stitch] : all_) oldest = std::min(oldest, stitch.used_at);
     dissolve_if([&](const Stitch& stitch) { return stitch.used_at == oldest; });
@@ -176,7 +176,7 @@ void Stitches::dissolve_those_with(std::span<const Page> pages) {
 void Stitches::dissolve(Stitch& stitch) {
   Block* const block = stitch.block;
   space_.make_room(stitch.pages.size());
-  bytes_ -= block->bytes;
+  mappings_ -= stitch.pages.size();
   const auto vacate_first = [&](Block* row, std::size_t bytes) {
     Block* rest = bytes < row->bytes ? space_.split(row, bytes) : nullptr;
     vacated_.add(row);

@@ -6,6 +6,7 @@
 
 #include <unordered_map>
 
+#include "pool/limits.hpp"
 #include "pool/placement/mapper.hpp"
 #include "pool/policy.hpp"
 
@@ -30,7 +31,7 @@ class Stitches {
 
   // Leaves each page where it is now, and vacates its other address. No driver call.
   void dissolve_all();
-  void dissolve_oldest(const policy::Load& load);
+  void dissolve_oldest();  // while they have too many mappings
   void dissolve_at(std::uintptr_t address);
   void dissolve_those_with(std::span<const Page> pages);
 
@@ -69,7 +70,7 @@ class Stitches {
   std::map<std::uintptr_t, Stitch> all_;
   std::unordered_map<std::uint64_t, std::uintptr_t> by_signature_;  // a hint, which may be stale
   std::vector<Stitch*> kept_;                                       // has room for all
-  std::size_t bytes_ = 0;
+  std::size_t mappings_ = 0;
   std::uint64_t uses_ = 0;
 };
 

@@ -50,7 +50,7 @@ std::vector<std::uintptr_t> PrivatePool::places_to_split(const Segment& segment)
   for (const Block* at = segment.edge->after; at != segment.last_edge; at = at->after) {
     const std::size_t start = round_up(at->address - base, 2 * MiB);
     const std::size_t end = round_down(at->end() - base, 2 * MiB);
-    if (at->state != Block::State::free || end < start + policy::segment_bytes(2 * MiB)) continue;
+    if (at->state != Block::State::free || end < start + limits::segment_bytes(2 * MiB)) continue;
     if (start > 0) places.push_back(base + start);
     if (end < entry.request.bytes) places.push_back(base + end);
   }

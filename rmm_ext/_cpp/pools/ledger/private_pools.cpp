@@ -151,7 +151,7 @@ const PrivatePool::Segment& PrivatePools::add_segment(PrivatePool& pool, Request
                                                       const std::function<bool(Entry&)>& fill) {
   const Zone zone = zone_of(request.bytes);
   const PoolKind kind = kind_of_segment(request);
-  request.bytes = policy::segment_bytes(request.bytes);
+  request.bytes = limits::segment_bytes(request.bytes);
   request.is_segment = true;
   bool extensible = false;
   Entry* entry = new_entry(entries_, request, [&](Entry& segment) {

@@ -26,10 +26,7 @@ void Member::forget_other_bytes(std::size_t bytes) noexcept {
 std::size_t Member::trim(std::size_t keep_bytes) {
   if (section->state == Section::State::changing || device_.captures.any()) return 0;
   if (spare_copy && !pausing.needs_pages()) spare_copy.reset();
-  if (!paused_) {
-    pausing.regrowth().forget();
-    return pool.trim(keep_bytes);
-  }
+  if (!paused_) return pool.trim(keep_bytes);
   const std::size_t left = held_bytes();  // by a pause or a resume that could not clean up
   if (left) device_.streams.synchronize();
   pausing.release_pages();

@@ -48,7 +48,6 @@ class Member final : PoolOwner {
 
   // Throws OutOfMemory or CudaError.
   Block* allocate(const Request& request) {
-    pausing.regrowth().before_request(request.bytes);
     Block* block = pool.allocate(request.bytes, request.stream, request.destination);
     if (!block) [[unlikely]]
       throw refusal(request.bytes);

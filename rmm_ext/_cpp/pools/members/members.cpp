@@ -27,7 +27,7 @@ void Members::set_options(Family& family, const PoolOptions& options) {
   for (const auto& member : all_)
     if (member->family.get() == &family)
       member->pool.options = {initial_bytes_of(*member), options.cross_stream_reuse,
-                              options.move_pages};
+                              options.move_pages, member->kind.region != nullptr};
 }
 
 std::size_t Members::initial_bytes_of(const Member& member) const noexcept {

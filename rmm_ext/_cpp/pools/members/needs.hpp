@@ -8,7 +8,7 @@
 
 namespace rmm_ext {
 
-// What libraries and settings ask of memory. rmm_ext/_compat/pointer_needs.py says who asks what.
+// What libraries and settings ask of memory. rmm_ext/_base/pointer_needs.py says who asks what.
 enum Need : unsigned {
   one_allocation = 1,         // no block spans two pages
   legacy_ipc = 2,             // from cudaMalloc

@@ -38,7 +38,7 @@ class OverflowPages final : public PageSource {
   void divide(std::vector<Page>& row) override {
     if (layout_ != Layout::paged) return;
     std::size_t on_device = round_down(room().on_device, granule());
-    const std::size_t largest = round_up(policy::largest_page, granule());
+    const std::size_t largest = round_up(policy::usual_page, granule());
     std::vector<Page> divided;
     for (Page page : row) {
       if (page.handle) divided.push_back(page);

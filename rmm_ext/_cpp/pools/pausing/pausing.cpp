@@ -47,8 +47,6 @@ void Pausing::release_pages_outside(const std::vector<Range>& kept) {
     const auto next = std::ranges::upper_bound(kept, page.address, {}, &Range::end);
     return next != kept.end() && next->address < page.end();
   };
-  regrowth_.remember();
-  pool_.note_pages_taken();
   std::vector<std::pair<Block*, Range>> rows;
   for (Lane& lane : lanes_.all()) {
     if (lane.graph) continue;
@@ -64,6 +62,7 @@ void Pausing::release_pages_outside(const std::vector<Range>& kept) {
     pages_.release_row(row);
     space_.put_hole(space_.cut(gap, row));
   }
+  pool_.note_pages_taken();
 }
 
 bool Pausing::start_resume(bool may_split_blocks) {

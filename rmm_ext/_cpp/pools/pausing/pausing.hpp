@@ -1,7 +1,7 @@
 #pragma once
 
+#include "pool/pool.hpp"
 #include "pools/pausing/host_copy.hpp"
-#include "pools/pausing/regrowth.hpp"
 
 namespace rmm_ext {
 
@@ -28,8 +28,6 @@ class Pausing {
   void find_bare_gaps();  // no block may be freed between this and the next
   void finish_resume() noexcept;
 
-  Regrowth& regrowth() noexcept { return regrowth_; }
-
   std::unique_ptr<HostCopy> contents;  // null if they were not kept
 
  private:
@@ -40,7 +38,6 @@ class Pausing {
   Lanes& lanes_ = pool_.parts().lanes;
   PageTable& pages_ = pool_.parts().pages;
   Mapper& mapper_ = pool_.parts().mapper;
-  Regrowth regrowth_{pool_};
   std::vector<std::pair<Block*, Range>> bare_gaps_;  // and the part of each that got no page
 };
 
