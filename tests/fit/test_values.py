@@ -113,6 +113,20 @@ def test_a_step_through_two_classes_counts_once(report):
     assert report.steps == 1
 
 
+def test_a_step_that_is_taken_in_parts_counts_once(report):
+    weights = [nn.Parameter(unknown(8)) for _ in range(4)]
+    optimizer = torch.optim.Adam(weights)
+    for weight in weights:  # only one has a gradient at a time
+        weight.grad = unknown(8)
+        optimizer.step()
+        weight.grad = None
+    assert report.steps == 1
+    for weight in weights:  # as DeepSpeed's ZeRO does
+        optimizer.param_groups[0]["params"] = [weight]
+        optimizer.step()
+    assert report.steps == 2
+
+
 @pytest.mark.simulated(copies=False, capability=89)
 def test_cubs_kernels_start_on_a_card_that_torch_has_no_code_for(report):
     assert unknown(2, 200_000).topk(2000).indices.shape == (2, 2000)

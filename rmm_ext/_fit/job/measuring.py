@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from types import FrameType
@@ -40,10 +41,28 @@ def _is_inner_step(optimizer: Any, caller: FrameType) -> bool:
     return sum(frame.f_locals.get("self") is optimizer for frame in frames) > 1
 
 
+class _Steps:
+    """One optimizer's steps: the most times that it has updated any one parameter.
+
+    DeepSpeed calls `step()` for each group of parameters, so calls would count one step many times.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._updates: Counter[int] = Counter()
+
+    def note_call(self, optimizer: Any) -> int:
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        with_gradients = [each for each in parameters if each.grad is not None]
+        self._updates.update(set(map(id, with_gradients or parameters)))
+        self.count = max(self._updates.values(), default=self.count + 1)
+        return self.count
+
+
 class Watch:
     def __init__(self) -> None:
         self._peaks: dict[int, tuple[int, int]] = {}  # reserved and allocated, by device
-        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._steps: weakref.WeakKeyDictionary[Any, _Steps] = weakref.WeakKeyDictionary()
         self._names: list[str] = []  # the same in every process, unlike a device's number
         self._failures = 0
         self._resumed_at = 0  # the steps up to the last failure do not count
@@ -111,7 +130,7 @@ class Watch:
 
     def _note_optimizer(self, add: Callable[..., None], optimizer: Any, param_group: Any) -> None:
         add(optimizer, param_group)
-        self._steps.setdefault(optimizer, 0)
+        self._steps.setdefault(optimizer, _Steps())
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         if torch.compiler.is_compiling():
@@ -120,7 +139,7 @@ class Watch:
             return
         if _is_inner_step(optimizer, sys._getframe(1)):
             return
-        self._steps[optimizer] = count = self._steps.get(optimizer, 0) + 1
+        count = self._steps.setdefault(optimizer, _Steps()).note_call(optimizer)
         report, wanted = reporter.report, reporter.plan.steps
         if count > report.steps:
             report.steps = count
@@ -129,7 +148,7 @@ class Watch:
             self._surveyor.end_step()
             reporter.write()
         done = report.steps - self._resumed_at
-        is_waiting = min(self._steps.values()) < wanted
+        is_waiting = any(steps.count < wanted for steps in self._steps.values())
         if done >= (_PATIENCE * wanted if is_waiting else wanted):
             if is_waiting:
                 reporter.uses("idle optimizer")
