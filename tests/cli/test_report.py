@@ -203,7 +203,7 @@ def test_json_has_the_table_and_the_verdicts_and_nothing_else(tmp_path, capsys):
     assert main(["report", "--json", str(tmp_path)]) == 0
     [process] = json.loads(capsys.readouterr().out)["processes"]
     assert list(tmp_path.iterdir()) == [path]
-    expected = {"rank": 3, "pid": 77, "gpu": "0", "verdict": "leak", "steps": 10}
+    expected = {"rank": 3, "pid": 77, "gpu": 0, "verdict": "leak", "steps": 10}
     expected |= {"peak_live_bytes": 172 * MIB, "final_live_bytes": 80 * MIB, "allocations": 20}
     assert {key: process[key] for key in expected} == expected
     [verdict] = process["verdicts"]

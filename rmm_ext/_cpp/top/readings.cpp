@@ -81,6 +81,7 @@ std::string stats_json(const Pools& pools) {
   json += member("torch_live_bytes", stats.live_bytes - stats.other_live_bytes);
   json += member("failed_requests", stats.failed_requests);
   json += member("paused_bytes", stats.paused_bytes);
+  json += member("host_copy_bytes", stats.host_copy_bytes);
   json += member("overflow_bytes", stats.overflow_bytes);
   return json;
 }
