@@ -62,7 +62,8 @@ def _cure_for(failure: Failure, found: Survey) -> str | None:
     fixed = parameters + sum(found.needed.values())
     # Lightning runs the whole of a step inside the optimizer's, so only the innermost frames count.
     inner = takewhile(lambda frame: package_of(frame.file) in ("torch", "rmm_ext"), failure.frames)
-    in_step = any("/torch/optim/" in frame.file for frame in inner)
+    stepping = {frame.function for frame in inner if "/torch/optim/" in frame.file}
+    in_step = stepping and "_init_group" not in stepping  # which makes the state, and no temporary
     in_pass = backward_is_running() or any(map(is_module_call, failure.frames))
     is_loading = not in_pass and any(
         frame.function in ("__init__", "_apply") and "/torch/nn/modules/" in frame.file
@@ -94,7 +95,8 @@ def _cure_for(failure: Failure, found: Survey) -> str | None:
     if activations >= other and (in_pass or activations >= _NOTABLE * room):
         advice = _cure_for_activations(activations, room - other, found)
         return f"{advice}\n{state}, whatever the batch size. {cure}" if is_crowded else advice
-    return f"{crowded} {cure}" if is_crowded and other < _NOTABLE * room else None
+    is_to_blame = other < _NOTABLE * room or (stepping and other < fixed)
+    return f"{crowded} {cure}" if is_crowded and is_to_blame else None
 
 
 def _fixed_state(found: Survey) -> tuple[str, str]:

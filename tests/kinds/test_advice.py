@@ -76,6 +76,13 @@ def test_the_step_of_the_optimizer_and_the_cure_works():
     check(state_of(model, optimizer))
 
 
+def test_a_fused_step_that_cannot_make_its_state_is_not_told_to_fuse():
+    rmm_ext.setup()
+    model, _data = layers(224), tensor(160 * MiB)
+    text = failure(train, model, torch.optim.AdamW(model.parameters(), fused=True), 1)
+    assert "fused" not in text.partition("All 1.00 GiB")[2] and "Shard the optimizer" in text
+
+
 @pytest.mark.parametrize("trains", [True, False])
 def test_activations(trains):
     rmm_ext.setup()
