@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from rmm_ext._trace.snapshot import estimate
 from rmm_ext._trace.snapshot.repeating import FREE, numbered, repeated
+from snapshots.snapshots import GIB, entry, note, segment, trace_of
 
 
 def live_bytes(before, step):
@@ -36,3 +38,22 @@ CASES = {
 @pytest.mark.parametrize(("before", "step", "turn"), CASES.values(), ids=CASES)
 def test_each_turn_is_like_the_last(before, step, turn):
     assert live_bytes(before, step) == 2 * turn
+
+
+@pytest.mark.parametrize(("growing_turns", "is_rising"), [(5, False), (70, False), (999, True)])
+def test_the_replay_goes_on_while_the_pool_grows(tmp_path, monkeypatch, growing_turns, is_rising):
+    class Growing(estimate.DryRun):
+        turns = 0
+
+        def deallocate(self, block):
+            super().deallocate(block)
+            self.turns = min(self.turns + 1, growing_turns)
+
+        def stats(self):
+            return {"peak_held_bytes": self.turns * GIB, "driver_calls": self.turns}
+
+    monkeypatch.setattr(estimate, "DryRun", Growing)
+    step = [entry("alloc", GIB, GIB), entry("free_completed", GIB, GIB)]
+    trace = trace_of(tmp_path, [segment(GIB, GIB)], step)
+    assert ("still growing" in note(trace, "replay")) == is_rising
+    assert is_rising or trace.usages[0].would_hold_bytes == growing_turns * GIB

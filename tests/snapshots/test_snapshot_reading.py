@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 
@@ -139,7 +140,15 @@ def test_whether_a_failed_request_would_have_fitted(tmp_path, size, free, outcom
 
 def test_a_replay_that_takes_too_long_leaves_the_rest(tmp_path, monkeypatch):
     """More devices buy a small file no more time."""
+
+    def work(*_):
+        deadline = time.process_time() + 0.09  # which the time of all devices together would cover
+        while time.process_time() < deadline:
+            pass
+        raise AssertionError("it was not given up")
+
     monkeypatch.setattr(estimate, "_BASE_SECONDS", 0.1)
+    monkeypatch.setattr(estimate, "_peak_held", work)
     end = [segment(GIB, 15 << 40, device=device) for device in range(20)]
     trace = trace_of(tmp_path, end, *(passing(GIB, 15 << 40) for _ in end))
     assert note(trace, "replay").count("The replay was given up") == 20

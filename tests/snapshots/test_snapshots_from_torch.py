@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import random
-import re
 
 import pytest
 import torch
@@ -74,10 +73,12 @@ def test_each_form_that_people_pass_on_gives_the_same_report(tmp_path, capsys):
     assert json.loads(out)["processes"][0]["peak_held_bytes"] == torch.cuda.max_memory_reserved()
 
 
-@pytest.mark.parametrize("warm_up", [0, 2])
-def test_would_hold_is_true_of_the_job_once_it_repeats(tmp_path, warm_up):
+@pytest.mark.parametrize(("warm_up", "accumulated"), [(0, 0), (2, 0), (0, 2)])
+def test_would_hold_is_true_of_the_job_once_it_repeats(tmp_path, warm_up, accumulated):
     def train(steps):
         for _ in range(steps):
+            for _ in range(accumulated):
+                job.accumulate()
             job.train(512)
 
     if not (child := os.fork()):  # before CUDA starts, since a process has one allocator
@@ -92,13 +93,13 @@ def test_would_hold_is_true_of_the_job_once_it_repeats(tmp_path, warm_up):
     torch.cuda.memory._record_memory_history(stacks="python")
     job = healthy.Job(layers=6)
     train(warm_up + 1)
-    text = note(dumped(tmp_path), "replay")
+    text = note(trace := dumped(tmp_path), "replay")
     assert ("If the job repeats" in text) == (warm_up == 0)
     real = json.loads((tmp_path / "stats").read_text())
-    held = float(re.findall(r"(?:would hold|raises that to) (\S+) MiB", text)[-1])
-    live = float(re.findall(r"for (\S+) MiB live", text)[-1])
-    assert live * MIB == pytest.approx(real["peak_live_bytes"], rel=0.02)
-    assert held * MIB == pytest.approx(real["peak_held_bytes"], rel=0.1)
+    [usage] = trace.usages
+    assert f"would hold {format_bytes(usage.would_hold_bytes)}" in text
+    assert usage.would_be_live_bytes == pytest.approx(real["peak_live_bytes"], rel=0.02)
+    assert usage.would_hold_bytes == pytest.approx(real["peak_held_bytes"], rel=0.1)
 
 
 def test_optimizer_steps_come_from_the_annotations(tmp_path, capsys):
@@ -128,7 +129,7 @@ def test_a_full_ring_with_streams_a_graph_and_two_devices(tmp_path):
     ]
     assert trace.usages[0].peak_held_bytes == torch.cuda.max_memory_reserved(0)
     assert "disagree" not in note(trace, "partial")
-    assert "would hold 2.4" in note(trace, "replay")  # the graph's 1500 MiB stay
+    assert "would have held 2.4" in note(trace, "replay")  # the graph's 1500 MiB stay
 
 
 @pytest.mark.parametrize(("leaks", "max_entries"), [(True, 10**6), (True, 400), (False, 400)])

@@ -98,7 +98,8 @@ class Usage:
     # A snapshot may lack these.
     is_timed: bool = True  # if not, an event's time is its number, in microseconds
     has_history: bool = True
-    would_hold_bytes: int | None = None  # by our pool, for a snapshot's requests
+    would_hold_bytes: int | None = None  # by our pool, if a snapshot's job repeats its last step
+    would_be_live_bytes: int | None = None  # at that peak
 
     @property
     def worst(self) -> MemoryState:

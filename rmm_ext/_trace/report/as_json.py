@@ -35,6 +35,7 @@ def _process(row: Row) -> dict[str, Any]:
         "final_live_bytes": usage.final_live_bytes,
         "capacity_bytes": row.capacity,
         "would_hold_bytes": usage.would_hold_bytes,
+        "would_be_live_bytes": usage.would_be_live_bytes,
         "allocations": row.allocations,
         "steps": usage.steps.count if usage.steps.is_count_exact else None,
         "failed_requests": usage.failures,

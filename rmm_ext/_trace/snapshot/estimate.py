@@ -1,6 +1,7 @@
 """What our pool would hold for a snapshot's requests, by a dry run."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -16,10 +17,10 @@ from rmm_ext._trace.snapshot.repeating import FREE, TRIM, Requests, each, number
 
 # A snapshot lacks the card's size. Assume a large card, on which the pool holds the most.
 _LEAST_CAPACITY = 80 << 30
-_BASE_SECONDS, _SECONDS_PER_EVENT = 5, 200e-6
+_BASE_SECONDS, _SECONDS_PER_EVENT, _SECONDS_PER_REPEAT = 5, 200e-6, 20e-6
 _BASE_BYTES, _BYTES_PER_EVENT = 256 << 20, 1024
-# The pool may grow for some steps, until a step needs no driver call.
-_TURNS, _MOST_REPEATED_REQUESTS = 20, 500_000
+# The pool may grow for as long as its steps call the driver, as they do after each empty_cache().
+_QUIET_TURNS, _MOST_TURNS, _MOST_REPEATED_REQUESTS = 10, 200, 1_000_000
 _SAME_PEAK = 1.01
 
 
@@ -29,6 +30,7 @@ class Peak:
     # Whether a stream can take another's memory depends on timing, which no snapshot has.
     least_held_bytes: int
     most_held_bytes: int
+    is_rising: bool  # in the later half of the turns, and the pool never came to rest
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,18 @@ def estimate(history: History, usage: Usage, devices: int) -> Estimate:
 def _estimate(history: History, usage: Usage, base_seconds: float) -> Estimate:
     capacity = max(_LEAST_CAPACITY, 4 * usage.peak_held_bytes, 4 * usage.peak.live_bytes)
     start, end = _last_step(history, usage)
-    turns = min(_TURNS, _MOST_REPEATED_REQUESTS // max(end - start, 1))
-    count = 2 * len(history.events) + len(history.private_segments) + turns * (end - start)
+    turns = min(_MOST_TURNS, _MOST_REPEATED_REQUESTS // max(end - start, 1))
+    count, repeats = 2 * len(history.events) + len(history.private_segments), turns * (end - start)
     with resource_limits(
-        cpu_seconds=base_seconds + _SECONDS_PER_EVENT * count,
-        memory_bytes=_BASE_BYTES + _BYTES_PER_EVENT * count,
+        cpu_seconds=base_seconds + _SECONDS_PER_EVENT * count + _SECONDS_PER_REPEAT * repeats,
+        memory_bytes=_BASE_BYTES + _BYTES_PER_EVENT * (count + repeats),
     ):
         once = _peak(_requests(history, len(history.events)), capacity)
         if usage.failures or not turns:  # the job did not go on, or is long enough as it is
             return Estimate(once, None, _serves_failed_request(history))
-        requests = repeated(_requests(history, end), len(_requests(history, start)), turns)
-        again = _peak(requests, capacity)
+        recorded = _requests(history, end)
+        requests = repeated(recorded, len(_requests(history, start)), turns)
+        again = _peak(requests, capacity, np.split(requests[len(recorded) :], turns))
         if again.live_bytes > _SAME_PEAK * once.live_bytes:
             return Estimate(once, again, None)
         return Estimate(Peak(*map(max, astuple(once), astuple(again))), None, None)
@@ -64,21 +67,38 @@ def _estimate(history: History, usage: Usage, base_seconds: float) -> Estimate:
 
 def _last_step(history: History, usage: Usage) -> tuple[int, int]:
     """Its first event and the one after its last. With fewer than two, the whole history's."""
-    allocations = np.flatnonzero(history.events["kind"] == Kind.ALLOCATE)
-    if len(usage.steps.levels) < 2 or not len(allocations):
+    kinds = history.events["kind"]
+    # A verdict goes by backward passes if those are more, but several of them can make one step.
+    ends = np.flatnonzero(kinds == Kind.STEP)
+    if not len(ends) and len(allocations := np.flatnonzero(kinds == Kind.ALLOCATE)):
+        ends = allocations[usage.steps.levels["low"]["allocation"]]
+    if len(ends) < 2:
         return history.start, len(history.events)
-    start, end = (allocations[usage.steps.levels["low"]["allocation"][-2:]] + 1).tolist()
+    start, end = (ends[-2:] + 1).tolist()
     return start, end
 
 
-def _peak(requests: Requests, capacity: int) -> Peak:
-    held = [_peak_held(DryRun(capacity), requests)]
-    if len(np.unique(requests[:, 2])) > 1:
-        held.append(_peak_held(DryRun(capacity, cross_stream_reuse=False), requests))
+def _peak(requests: Requests, capacity: int, turns: Sequence[Requests] = ()) -> Peak:
+    """`turns` are the last of the `requests`, a step each."""
+    parts = [requests[: len(requests) - sum(map(len, turns))], *turns]
+    ways = (True, False) if len(np.unique(requests[:, 2])) > 1 else (True,)
+    runs = [_until_quiet(DryRun(capacity, cross_stream_reuse=way), parts) for way in ways]
+    held, is_rising = zip(*runs, strict=True)
     made = requests[requests[:, 1] >= 0]  # in the order of their numbers
     changes, is_free = np.maximum(requests[:, 1], 0), requests[:, 1] == FREE
     changes[is_free] = -made[np.searchsorted(made[:, 0], requests[is_free, 0]), 1]
-    return Peak(int(np.cumsum(changes).max(initial=0)), min(held), max(held))
+    return Peak(int(np.cumsum(changes).max(initial=0)), min(held), max(held), any(is_rising))
+
+
+def _until_quiet(pool: DryRun, parts: Sequence[Requests]) -> tuple[int, bool]:
+    """The peak of held bytes, and whether it was still rising when the parts ran out."""
+    held, calls = [], []
+    for part in parts:
+        held.append(_peak_held(pool, part))
+        calls.append(pool.stats()["driver_calls"])
+        if calls.count(calls[-1]) > _QUIET_TURNS:
+            return held[-1], False
+    return held[-1], held[-1] > _SAME_PEAK * held[len(held) // 2]
 
 
 def _serves_failed_request(history: History) -> bool | None:

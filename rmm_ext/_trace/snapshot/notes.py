@@ -35,16 +35,22 @@ def _replay(history: History, usage: Usage, devices: int) -> str:
         return f"{opening}. Not replayed: {error}"
     except LimitExceeded as error:
         return f"{opening}. The replay was given up: it {error}."
-    usage.would_hold_bytes = ours.peak.most_held_bytes
+    repeating = ours.higher_peak if ours.higher_peak and usage.has_history else ours.peak
+    usage.would_hold_bytes = repeating.most_held_bytes
+    usage.would_be_live_bytes = repeating.live_bytes
     if usage.has_history:
         amount = _amount(ours.peak, theirs, live)
         sentences = [f"{opening} at the peak; rmm_ext would hold {amount}."]
-        if higher := ours.higher_peak:
-            sentences.append(
-                f"If the job repeats these requests, what they leave behind raises that to "
-                f"{format_bytes(higher.most_held_bytes)} for {format_bytes(higher.live_bytes)} "
-                "live; record a later step to compare it with PyTorch."
-            )
+        if ours.higher_peak:
+            sentences = [
+                f"{opening} at the peak; so far rmm_ext would have held {amount}. If the job "
+                f"repeats these requests, what they leave behind adds to the next peak, and "
+                f"rmm_ext would hold {format_bytes(repeating.most_held_bytes)} for "
+                f"{format_bytes(repeating.live_bytes)} live. Record a later step to compare that "
+                "with PyTorch."
+            ]
+        if repeating.is_rising:
+            sentences.append("The pool was still growing when the replay ended.")
         sentences += _cached_at_start(history, theirs)
     else:
         sentences = [
