@@ -1,4 +1,4 @@
-"""The pool and the ledger against model GPUs. docs/benchmarks.md says what the model checks."""
+"""The pool and the ledger against model GPUs. docs/testing.md says what the model checks."""
 
 import functools
 import json
