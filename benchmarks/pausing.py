@@ -23,9 +23,10 @@ from benchmarks.workloads import catalogue, models, real_jobs
 GIB = 1 << 30
 CYCLES, TURNS = 3, 3  # and so many steps follow each resume
 _WORKLOADS = {workload.name: workload for workload in catalogue.workloads()}
-_WEIGHTS, _CACHE = "weights-7b", "cache-32gib"  # which only lie there; the cache is not kept
+_WEIGHTS, _CACHE = "weights-7b", "cache-32gib"  # which only lie there
+_CACHES = _CACHE, f"{_CACHE}-no-region"  # whose contents are not kept
 JOBS = (
-    *(_WEIGHTS, _CACHE, "graphs-llama"),
+    *(_WEIGHTS, *_CACHES, "graphs-llama"),
     *("fixed-gpt2", "fixed-llama", "changing-gpt2", "columns-table"),
 )
 _PARTS = {"first": slice(1), "later": slice(1, None)}  # of the cycles
@@ -102,7 +103,7 @@ def peer(allocator: Allocator, job: str, is_tuned: bool) -> list[Cost]:
 
     Tuned, it empties PyTorch's cache before each pause, and retains its backups.
     """
-    os.environ.update(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP=str(int(job != _CACHE)))
+    os.environ.update(TMS_INIT_ENABLE="1", TMS_INIT_ENABLE_CPU_BACKUP=str(int(job not in _CACHES)))
     machine.start_clock_for_replay(machine.CLOCKS[0])  # it waits for each copy, so either will do
     allocators.install(allocator)
     torch_memory_saver.retain_cpu_backup = is_tuned
@@ -127,8 +128,9 @@ def unpaused(allocator: Allocator, job: str, in_region: bool) -> int:
 def paused(allocator: Allocator, job: str, clock: str) -> Run:
     machine.start_clock_for_replay(clock)
     allocators.install(allocator)
-    steps, cycles, keep = _steps(job), [], job != _CACHE
-    _take(steps, catalogue.SETTLING_STEPS)
+    steps, cycles, keep = _steps(job), [], job not in _CACHES
+    take = rmm_ext.region("cache")(_take) if job == _CACHE else _take
+    take(steps, catalogue.SETTLING_STEPS)
     for _ in range(CYCLES):
         live = _live_page_bytes()
         both = cost_of(lambda: rmm_ext.pause(keep=keep), rmm_ext.resume)
@@ -226,7 +228,7 @@ def measure(servers: Servers, preloaded: Servers, jobs: list[str]) -> tuple[Tabl
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pausing", description=__doc__)
-    known = [_WEIGHTS, _CACHE, *_WORKLOADS]
+    known = [_WEIGHTS, *_CACHES, *_WORKLOADS]
     add = parser.add_argument
     add("--jobs", nargs="+", choices=known, default=list(JOBS), metavar="NAME", help="workloads")
     add("--docs", action="store_true", help="rewrite the tables in docs/regions.md")

@@ -89,9 +89,9 @@ def test_the_search_reports_its_worst_losses_first_and_their_share():
     ]
     outcomes = {Program.draw(seed): even | change for seed, change in enumerate(changes)}
     assert [row[1:4] for row in regret.report(outcomes, worst=2).rows] == [
-        ["75% (3)", "1", "900.00 / 100.00"],
+        ["3 of 4", "1", "900.00 / 100.00"],
         ["", "0", "3.00 / 0.00"],
-        ["0% (0)", "", ""],
-        ["0% (0)", "", ""],
-        ["25% (1)", "2", "fails / 4"],
+        ["0 of 4", "", ""],
+        ["0 of 4", "", ""],
+        ["1 of 4", "2", "fails / 4"],
     ]

@@ -19,23 +19,27 @@ constexpr Load without(Rule rule, Load load) {
 static_assert(rule_names.size() == hand_over + 1 && rule_names.size() <= 12);
 
 static_assert(page_bytes(at_peak(0), GiB, card) == usual_page);
-static_assert(page_bytes(at_peak(5 * GiB), GiB, card) == 64 * MiB);
+static_assert(page_bytes(at_peak(5 * GiB), GiB, card) == 96 * MiB);
 static_assert(page_bytes(at_peak(5 * GiB), 30 * MiB, card) == 30 * MiB);
 static_assert(page_bytes(at_peak(47 * GiB), GiB, card) == 64 * MiB);
 static_assert(page_bytes(at_peak(64 * GiB), GiB, card) == usual_page);
 static_assert(page_bytes(without(large_pages, at_peak(5 * GiB)), GiB, card) == usual_page);
 static_assert(page_bytes(at_peak(0), MiB, 1200 * MiB) == 4 * MiB);
 static_assert(page_bytes(without(fine_pages, at_peak(0)), MiB, 1200 * MiB) == usual_page);
-static_assert(page_bytes(trimmed(GiB, true), GiB, card) == 5 * GiB);
+static_assert(page_bytes(trimmed(GiB, true), GiB, card) == 10 * GiB);
 static_assert(page_bytes(trimmed(GiB, false), GiB, card) == 192 * MiB);
 static_assert(page_bytes(trimmed(GiB, true), GiB, 16 * GiB) == usual_page);
 static_assert(page_bytes({.holds_state = true}, GiB, card) == GiB);
-static_assert(page_bytes({.remaps = 1, .holds_state = true}, GiB, card) == usual_page);
+
+static_assert(ends_in_a_small_page(65 * MiB, 11 * MiB, 66 * MiB));
+static_assert(!ends_in_a_small_page(64 * MiB, 11 * MiB, 64 * MiB));
+static_assert(!ends_in_a_small_page(65 * MiB, 65 * MiB, 66 * MiB));
+static_assert(!ends_in_a_small_page(65 * MiB, 11 * MiB, usual_page));
 
 static_assert(fewest_bytes_to_grow(at_peak(0), GiB, 2 * MiB) == 0);
 static_assert(fewest_bytes_to_grow(at_peak(384 * MiB), GiB, 2 * MiB) == 8 * MiB);
 static_assert(fewest_bytes_to_grow(at_peak(64 * GiB), GiB, 2 * MiB) == usual_page);
-static_assert(fewest_bytes_to_grow(at_peak(64 * GiB), 12 * MiB, 12 * MiB) == 0);
+static_assert(fewest_bytes_to_grow(at_peak(64 * GiB), 11 * MiB, 10 * MiB) == 0);
 static_assert(fewest_bytes_to_grow(trimmed(4 * GiB, true), GiB, 2 * MiB) == GiB);
 static_assert(fewest_bytes_to_grow(trimmed(15 * GiB, true), GiB, 2 * MiB) == GiB / 2);
 
@@ -48,15 +52,15 @@ constexpr Load remapped(std::size_t remaps, bool repeats = false, unsigned times
 }
 static_assert(grows_before_remapping(remapped(0), GiB, 16 * MiB));
 static_assert(!grows_before_remapping(remapped(0), GiB, 18 * MiB));
-static_assert(grows_before_remapping(remapped(100), GiB, 500 * MiB));
-static_assert(!grows_before_remapping(remapped(100, true), GiB, 500 * MiB));
-static_assert(!grows_before_remapping(without(earned_slack, remapped(100)), GiB, 500 * MiB));
+static_assert(grows_before_remapping(remapped(100), GiB, 400 * MiB));
+static_assert(!grows_before_remapping(remapped(100, true), GiB, 400 * MiB));
+static_assert(!grows_before_remapping(without(earned_slack, remapped(100)), GiB, 400 * MiB));
 static_assert(grows_before_remapping(remapped(0), 100 * MiB, 100 * MiB));
 static_assert(!grows_before_remapping(remapped(0), 200 * MiB, 100 * MiB));
-static_assert(grows_before_remapping(remapped(0, true, 3), GiB, GiB));
-static_assert(!grows_before_remapping(remapped(0, true, 2), GiB, GiB));
-static_assert(lends(remapped(0, true, 2), GiB) && !lends(remapped(0, true, 3), GiB));
-static_assert(lends(remapped(0, true, 3), 7 * GiB));
+static_assert(grows_before_remapping(remapped(0, true, 2), GiB, GiB));
+static_assert(!grows_before_remapping(remapped(0, true, 1), GiB, GiB));
+static_assert(lends(remapped(0, true, 1), GiB) && !lends(remapped(0, true, 2), GiB));
+static_assert(lends(remapped(0, true, 2), 7 * GiB));
 
 static_assert(is_worth_remapping({}, 64 * MiB) && !is_worth_remapping({}, 62 * MiB));
 

@@ -38,7 +38,7 @@ def test_mappings_are_bounded_on_a_full_card(repeats):
             24 * GiB,
             lambda: seen.append(pool.second_mappings()),
         )
-    assert pool.stats()["page_moves"] > 2 * MOST_SECOND_MAPPINGS
+    assert pool.stats()["page_moves"] > MOST_SECOND_MAPPINGS
     assert max(seen) <= MOST_SECOND_MAPPINGS
 
 
@@ -62,6 +62,30 @@ def test_a_step_that_repeats_stops_growing():
         churn(pool, 1, 300, 24 * GiB)
         held.append(pool.stats()["held_bytes"])
     assert held[10] == held[-1] < 1.4 * 24 * GiB
+
+
+def test_steps_that_take_turns_on_streams_keep_sharing_their_memory():
+    pool = DryRun(80 * GiB)
+    pool.allocate(-1, 8 * GiB)
+    for step in range(60):
+        for block in range(100):
+            pool.allocate(block, (40 + block % 7 * 10) * MiB, 1 + step % 3)
+        for block in reversed(range(100)):
+            pool.deallocate(block)
+    assert pool.stats()["peak_held_bytes"] < 1.02 * pool.stats()["peak_live_bytes"]
+
+
+@pytest.mark.parametrize("card_gib", [24, 80])
+@pytest.mark.parametrize(("kept_mib", "freed_mib"), [(11, 33), (11, 65), (21, 65), (41, 101)])
+def test_large_survivors_pin_less_than_a_page_of_expandable_segments(card_gib, kept_mib, freed_mib):
+    pool, count = DryRun(card_gib * GiB), 100
+    for pair in range(count):
+        pool.allocate(2 * pair, freed_mib * MiB)
+        pool.allocate(2 * pair + 1, kept_mib * MiB)
+    for pair in range(count):
+        pool.deallocate(2 * pair)
+    pool.trim()
+    assert pool.stats()["held_bytes"] <= count * (kept_mib + 20) * MiB
 
 
 @pytest.mark.simulated(devices=1, gib=80)

@@ -11,7 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 CORE = ROOT / "rmm_ext" / "_cpp"
-LEFT_OUT = ("ipc", "trace")
+LEFT_OUT = ("ipc", "top", "trace")
 FLAVOURS = {
     "plain": ["-O1"],
     "address": ["-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],

@@ -308,8 +308,9 @@ def test_one_graph_pool_or_mem_pool_keeps_regions_apart():
 
 
 @pytest.mark.simulated(devices=1, gib=8)
-def test_a_region_holds_what_the_main_pool_would():
+def test_a_region_that_frees_blocks_holds_what_the_main_pool_would():
     def churn():
+        block(2 << 20)
         chance, live = random.Random(2), []
         for _ in range(1500):
             live.append(block(int(2 ** chance.uniform(9, 27))))

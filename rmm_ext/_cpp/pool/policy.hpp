@@ -41,8 +41,8 @@ struct Load {
   std::size_t small_pages = 0;      // the part of `held` that was created for small blocks
   std::size_t remaps = 0;           // pages that were moved or stitched so far
   bool repeats = false;         // the program has made this request, or most recent ones, before
-  unsigned times_borrowed = 0;  // from another stream, for this request, in earlier steps
-  bool holds_state = false;     // the pool is meant for blocks that stay, such as weights
+  unsigned times_borrowed = 0;  // for this request, in earlier steps that also remapped
+  bool holds_state = false;     // it is meant for blocks that stay, and has yet to free one
   Rules rules_off{};
 
   constexpr bool follows(Rule rule) const { return !rules_off[rule]; }
@@ -68,13 +68,19 @@ constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size
   if (grown <= load.peak_held && load.follows(regrowth)) {
     // regrowth: a program that empties the cache buys its pages again and again, but it has shown
     // how much room it leaves. If it repeats itself, it is not gathering survivors either.
-    if (load.repeats) large = std::max(large, excess(ceiling, peak) / 16);
-  } else if (load.holds_state && !load.remaps) {
+    if (load.repeats) large = std::max(large, excess(ceiling, peak) / 8);
+  } else if (load.holds_state) {
     large = growth;  // these blocks go together, and each pause pays for every page
   } else {
-    large = std::min({large, growth, grown / 96});
+    large = std::min({large, growth, grown / 64});
   }
   return std::max(usual, large);
+}
+
+// large_pages, at their end: the next block starts in the rest of this one's last 2 MiB. Where far
+// smaller blocks come between such large ones, they may outlive them, and should pin no large page.
+constexpr bool ends_in_a_small_page(std::size_t bytes, std::size_t previous, std::size_t page) {
+  return page > usual_page && bytes % (2 * MiB) && 2 * previous <= bytes;
 }
 
 // least_growth: a large pool does not grow by slivers. But as under PyTorch, a new block of 10 MiB
@@ -82,7 +88,7 @@ constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size
 // lengthen, and that shorten again as it gets near.
 constexpr std::size_t fewest_bytes_to_grow(const Load& load, std::size_t bytes,
                                            std::size_t missing) {
-  const bool stands_alone = bytes >= 10 * MiB && missing >= bytes;
+  const bool stands_alone = bytes >= 10 * MiB && missing + 2 * MiB >= bytes;
   const std::size_t usual =
       load.follows(least_growth) && !stands_alone ? std::min(load.peak_held / 48, usual_page) : 0;
   if (!load.follows(regrowth)) return usual;
@@ -93,10 +99,10 @@ constexpr std::size_t fewest_bytes_to_grow(const Load& load, std::size_t bytes,
 // ---- Growing or remapping ----
 
 // settle: streams that keep taking each other's gaps never repeat their layout, and so never stop
-// remapping. A request that has borrowed in three steps gets memory of its own, unless the lender
-// has most of the pool, as where streams take turns.
+// remapping. A request that has borrowed in two steps with remaps gets memory of its own, once,
+// unless the lender has most of the pool, as where streams take turns.
 constexpr bool is_settling(const Load& load) {
-  return load.follows(settle) && load.times_borrowed >= 3;
+  return load.follows(settle) && load.times_borrowed >= 2;
 }
 constexpr bool lends(const Load& load, std::size_t idle) {
   return !is_settling(load) || idle > load.held / 4 * 3;
@@ -111,7 +117,7 @@ constexpr bool grows_before_remapping(const Load& load, std::size_t bytes, std::
   // program that seldom remaps stays lean, and one that always does gets room until it stops. A
   // program that repeats earns a third, as its stitches will serve again.
   if (load.follows(earned_slack))
-    slack += load.remaps * (2 * MiB + load.peak_live / 2730) / (load.repeats ? 3 : 1);
+    slack += load.remaps * (MiB + load.peak_live / 2730) / (load.repeats ? 3 : 1);
 
   // room_to_roll: many blocks that each grow a little, as in a key-value cache, need room for only
   // a few more, and then roll through the pool.

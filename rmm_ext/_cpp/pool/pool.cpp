@@ -73,7 +73,10 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
     lanes_.cover(lane, stream, stream_is_alive);
   block->lane->live_bytes -= block->bytes;
   counters_.live_bytes -= block->bytes;
-  if (size_of(block->bytes) == large) counters_.large_live_bytes -= block->bytes;
+  if (size_of(block->bytes) == large) {
+    counters_.large_live_bytes -= block->bytes;
+    has_freed_ = true;
+  }
   if (block->zone != exclusive || layout == Layout::dedicated) [[likely]] {
     space_.put(block, lane, fences_.stamp_free());
     return;
@@ -105,7 +108,7 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
   }
   const bool may_settle = size_of(bytes) == large && !lane.captured();
   if (Block* gap = borrow(lane, bytes, may_settle)) {
-    if (may_settle && gap->lane->role == Lane::Role::stream) repeats_.note_loan();
+    if (may_settle && gap->lane->role == Lane::Role::stream) repeats_.note_loan(counters_.page_moves);
     return gap;
   }
   if (counters_.live_bytes + bytes > mapper_.cap() &&
@@ -121,7 +124,10 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
   if (Block* gap = find_own(lane, bytes)) return gap;  // merged, or a stitch's tail
   if (size_of(bytes) == small && layout == Layout::paged)
     if (Block* gap = find_small_page(lane, may_wait)) return gap;
-  if (Block* gap = make_gap(lane, bytes, Pressure::none)) return gap;
+  if (Block* gap = make_gap(lane, bytes, Pressure::none)) {
+    if (may_settle && policy::is_settling(load())) repeats_.forget_loans();
+    return gap;
+  }
   return find_gap_without_growing(lane, stream, bytes, may_wait);
 }
 
@@ -332,7 +338,7 @@ policy::Load Pool::load() const noexcept {
           .remaps = counters_.page_moves,
           .repeats = repeats_.repeats(),
           .times_borrowed = repeats_.times_borrowed(),
-          .holds_state = options.holds_state,
+          .holds_state = options.holds_state && !has_freed_,
           .rules_off = options.rules_off};
 }
 

@@ -23,7 +23,7 @@ class Pool {
     std::size_t initial_bytes = 0;
     bool cross_stream_reuse = true;
     bool move_pages = true;
-    bool holds_state = false;   // as in policy::Load
+    bool holds_state = false;   // it is meant for blocks that stay, such as weights
     policy::Rules rules_off{};  // for the benchmark's dry runs
   };
   // For those who take the pages from under the blocks, and put others there.
@@ -111,6 +111,7 @@ class Pool {
   PoolCounters counters_;
   Repeats repeats_;
   std::size_t held_after_trim_ = 0;
+  bool has_freed_ = false;  // a large block
   Fences fences_{streams_};
   std::pair<Epoch, std::size_t> last_quick_trim_;  // what was then settled, and held
   AddressSpace space_;

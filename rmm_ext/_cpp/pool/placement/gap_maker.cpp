@@ -26,6 +26,7 @@ Block* GapMaker::grow(Lane& lane, std::size_t bytes, const policy::Load& load, P
   const bool separate =
       can_grow && policy::grows_separately(load, bytes, last_grown_for_, separate_in_a_row_);
   separate_in_a_row_ = separate ? separate_in_a_row_ + 1 : 0;
+  const std::size_t previous = last_grown_for_;
   if (!separate) last_grown_for_ = bytes;
   std::optional<Target> target =
       separate ? mapper_.choose_separate_target(lane, bytes) : mapper_.choose_target(lane, bytes);
@@ -35,6 +36,9 @@ Block* GapMaker::grow(Lane& lane, std::size_t bytes, const policy::Load& load, P
         round_up(policy::fewest_bytes_to_grow(load, bytes, target->missing), pages_.granule());
     const std::size_t room = std::min(mapper_.headroom(), target->hole->bytes - target->offset);
     target->missing = std::max(target->missing, std::min({fewest, page_bytes(load, fewest), room}));
+    const std::size_t page = std::min(target->missing, page_bytes(load, target->missing));
+    if (target->at_start && policy::ends_in_a_small_page(bytes, previous, page))
+      target->in_granules = pages_.granule();
   }
   return fill(lane, *target, {}, load);
 }

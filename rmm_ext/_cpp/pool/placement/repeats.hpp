@@ -15,10 +15,16 @@ class Repeats {
     signature_ = (signature_ ^ signature_ >> 32) * 0xd6e8feb86659fd93;
     const auto tag = std::uint16_t(signature_ >> 32);
     const bool is_known = slot().tag == tag;
-    if (!is_known) slot() = {tag, 0};
+    if (!is_known) slot() = {tag, 0, 0};
     known_ = known_ << 1 | is_known;
   }
-  void note_loan() noexcept { slot().loans += slot().loans < UINT8_MAX; }
+  // A loan counts only if the pool has remapped pages since this request's last one.
+  void note_loan(std::uint64_t remaps) noexcept {
+    Slot& known = slot();
+    known.loans += known.remaps != std::uint8_t(remaps) && known.loans < UINT8_MAX;
+    known.remaps = std::uint8_t(remaps);
+  }
+  void forget_loans() noexcept { slot().loans = 0; }
 
   // These are about the last request that was noted.
   std::uint64_t signature() const noexcept { return signature_; }
@@ -29,7 +35,7 @@ class Repeats {
  private:
   struct Slot {
     std::uint16_t tag;
-    std::uint8_t loans;
+    std::uint8_t loans, remaps;
   };
 
   Slot& slot() noexcept { return slots_[signature_ >> 48]; }
