@@ -131,10 +131,11 @@ def paused(allocator: Allocator, job: str, clock: str) -> Run:
     steps, cycles, keep = _steps(job), [], job not in _CACHES
     take = rmm_ext.region("cache")(_take) if job == _CACHE else _take
     take(steps, catalogue.SETTLING_STEPS)
+    pinned_by_torch = machine.simulator().host_used()
     for _ in range(CYCLES):
         live = _live_page_bytes()
         both = cost_of(lambda: rmm_ext.pause(keep=keep), rmm_ext.resume)
-        pinned = machine.simulator().host_used()
+        pinned = machine.simulator().host_used() - pinned_by_torch
         copy = keep * 2 * live / (1e9 * machine.simulator().prices()["host_link"].value)
         first, later = cost_of(lambda: next(steps)), cost_of(lambda: _take(steps, TURNS - 1))
         cycles.append(Cycle(live, pinned, copy, both, first.calls, later.calls))

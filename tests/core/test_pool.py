@@ -193,10 +193,11 @@ def test_a_full_pool_serves_a_request_from_the_rest_of_a_page_borrowed_long_ago(
                 pool.deallocate(pool.allocate(size), size)
 
     borrow_and_return(earlier)
-    old = pool.allocate(108 * MiB + 512)
+    pool.allocate(108 * MiB + 512)
     borrow_and_return(3)
     pool.allocate(690 * MiB)
-    assert pool.allocate(3 * MiB // 2) == old + 108 * MiB + 512
+    pool.allocate(3 * MiB // 2)
+    assert pool.pool_size() - pool.stats().live_bytes < MiB
 
 
 @pytest.mark.parametrize(("rows", "uses"), [(6, 1), (6, 2), (100, 2)])

@@ -42,6 +42,7 @@ struct Load {
   std::size_t remaps = 0;           // pages that were moved or stitched so far
   bool repeats = false;         // the program has made this request, or most recent ones, before
   unsigned times_borrowed = 0;  // for this request, in earlier steps that also remapped
+  bool was_paused = false;      // since the last trim
   bool holds_state = false;     // it is meant for blocks that stay, and has yet to free one
   Rules rules_off{};
 
@@ -68,7 +69,8 @@ constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size
   if (grown <= load.peak_held && load.follows(regrowth)) {
     // regrowth: a program that empties the cache buys its pages again and again, but it has shown
     // how much room it leaves. If it repeats itself, it is not gathering survivors either.
-    if (load.repeats) large = std::max(large, excess(ceiling, peak) / 8);
+    // After a pause it stays for many steps, so it had better be lean.
+    if (load.repeats && !load.was_paused) large = std::max(large, excess(ceiling, peak) / 8);
   } else if (load.holds_state) {
     large = growth;  // these blocks go together, and each pause pays for every page
   } else {

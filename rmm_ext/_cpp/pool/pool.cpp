@@ -108,7 +108,8 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
   }
   const bool may_settle = size_of(bytes) == large && !lane.captured();
   if (Block* gap = borrow(lane, bytes, may_settle)) {
-    if (may_settle && gap->lane->role == Lane::Role::stream) repeats_.note_loan(counters_.page_moves);
+    if (may_settle && gap->lane->role == Lane::Role::stream)
+      repeats_.note_loan(counters_.page_moves);
     return gap;
   }
   if (counters_.live_bytes + bytes > mapper_.cap() &&
@@ -266,6 +267,7 @@ std::size_t Pool::trim(std::size_t keep_bytes) {
   if (captures_.any()) return 0;
   const std::size_t released = release_idle_pages(keep_bytes);
   note_pages_taken();
+  was_paused_ = false;
   return released;
 }
 
@@ -309,6 +311,7 @@ void Pool::release_everything() {
 }
 
 void Pool::note_pages_taken() noexcept {
+  was_paused_ = true;
   held_after_trim_ = counters_.held_bytes;
   mapper_.forget_reachable_bytes();
 }
@@ -338,6 +341,7 @@ policy::Load Pool::load() const noexcept {
           .remaps = counters_.page_moves,
           .repeats = repeats_.repeats(),
           .times_borrowed = repeats_.times_borrowed(),
+          .was_paused = was_paused_,
           .holds_state = options.holds_state && !has_freed_,
           .rules_off = options.rules_off};
 }

@@ -26,8 +26,10 @@ void Members::set_options(Family& family, const PoolOptions& options) {
   family.maximum_host_bytes = std::min(options.overflow_bytes, largest_request / 16);
   for (const auto& member : all_)
     if (member->family.get() == &family)
-      member->pool.options = {initial_bytes_of(*member), options.cross_stream_reuse,
-                              options.move_pages, member->kind.region != nullptr};
+      member->pool.options = {.initial_bytes = initial_bytes_of(*member),
+                              .cross_stream_reuse = options.cross_stream_reuse,
+                              .move_pages = options.move_pages,
+                              .holds_state = member->kind.region != nullptr};
 }
 
 std::size_t Members::initial_bytes_of(const Member& member) const noexcept {
