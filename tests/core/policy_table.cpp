@@ -26,7 +26,7 @@ static_assert(page_bytes(at_peak(64 * GiB), GiB, card) == usual_page);
 static_assert(page_bytes(without(large_pages, at_peak(5 * GiB)), GiB, card) == usual_page);
 static_assert(page_bytes(at_peak(0), MiB, 1200 * MiB) == 4 * MiB);
 static_assert(page_bytes(without(fine_pages, at_peak(0)), MiB, 1200 * MiB) == usual_page);
-static_assert(page_bytes(trimmed(GiB, true), GiB, card) == 10 * GiB);
+static_assert(page_bytes(trimmed(GiB, true), GiB, card) == GiB / 2);
 static_assert(page_bytes(trimmed(GiB, false), GiB, card) == 192 * MiB);
 static_assert(page_bytes(trimmed(GiB, true), GiB, 16 * GiB) == usual_page);
 static_assert(page_bytes({.holds_state = true}, GiB, card) == GiB);
@@ -43,11 +43,11 @@ static_assert(fewest_bytes_to_grow(at_peak(64 * GiB), 11 * MiB, 10 * MiB) == 0);
 static_assert(fewest_bytes_to_grow(trimmed(4 * GiB, true), GiB, 2 * MiB) == GiB);
 static_assert(fewest_bytes_to_grow(trimmed(15 * GiB, true), GiB, 2 * MiB) == GiB / 2);
 
-constexpr Load remapped(std::size_t remaps, bool repeats = false, unsigned times = 0) {
+constexpr Load remapped(std::size_t remaps, bool repeats = false, bool has_borrowed = false) {
   Load load = at_peak(8 * GiB);
   load.remaps = remaps;
   load.repeats = repeats;
-  load.times_borrowed = times;
+  load.has_borrowed = has_borrowed;
   return load;
 }
 static_assert(grows_before_remapping(remapped(0), GiB, 16 * MiB));
@@ -57,10 +57,10 @@ static_assert(!grows_before_remapping(remapped(100, true), GiB, 400 * MiB));
 static_assert(!grows_before_remapping(without(earned_slack, remapped(100)), GiB, 400 * MiB));
 static_assert(grows_before_remapping(remapped(0), 100 * MiB, 100 * MiB));
 static_assert(!grows_before_remapping(remapped(0), 200 * MiB, 100 * MiB));
-static_assert(grows_before_remapping(remapped(0, true, 2), GiB, GiB));
-static_assert(!grows_before_remapping(remapped(0, true, 1), GiB, GiB));
-static_assert(lends(remapped(0, true, 1), GiB) && !lends(remapped(0, true, 2), GiB));
-static_assert(lends(remapped(0, true, 2), 7 * GiB));
+static_assert(grows_before_remapping(remapped(0, true, true), GiB, GiB));
+static_assert(!grows_before_remapping(remapped(0, true, false), GiB, GiB));
+static_assert(lends(remapped(0, true, false), GiB) && !lends(remapped(0, true, true), 7 * GiB));
+static_assert(lends(remapped(0, true, true), 8 * GiB));
 
 static_assert(is_worth_remapping({}, 64 * MiB) && !is_worth_remapping({}, 62 * MiB));
 

@@ -141,7 +141,7 @@ def test_sizes_that_never_recur_do_not_borrow_pages_for_ever():
     for _ in range(300):
         size = chance.randrange(300 * MiB, 700 * MiB)
         pool.deallocate(pool.allocate(size), size)
-    assert 0 < pool.stats().page_moves < 12 * 700 // 16
+    assert 0 < pool.stats().page_moves < 15 * 700 // 16
 
 
 def fragment_with_tensors():

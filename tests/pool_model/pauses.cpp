@@ -233,7 +233,8 @@ void Actor::judge_overflow(const void* ptr, std::size_t bytes, std::size_t host_
 void Actor::check_that_host_pages_go_back() {
   gpu->timeline.finish(gpu->timeline.after_everything());
   if (world_.peer) world_.peer->own->timeline.finish(world_.peer->own->timeline.after_everything());
-  if (attempt([&] { world_.resource->stats(); }) && world_.is_exact())
+  // An old driver cannot tell when a stream that has been destroyed is done.
+  if (attempt([&] { world_.resource->stats(); }) && world_.is_exact() && world_.context_events)
     require(gpu->memory.host_bytes() == gpu->memory.pinned_bytes(true),
             "idle pages stayed on the host");
 }

@@ -440,9 +440,9 @@ def test_a_thousand_cycles_leak_nothing():
         counts = (simcuda.mappings, simcuda.reserved_addresses, simcuda.live_events)
         return simcuda.used(0), simcuda.host_used(), *(count() for count in counts)
 
-    before, heap = cycle_and_count(10), heap_bytes()
-    assert cycle_and_count(1000) == before
-    assert heap_bytes() - heap < 16_000  # less than the smallest allocation a cycle
+    before, heap = cycle_and_count(300), heap_bytes()
+    assert cycle_and_count(700) == before
+    assert heap_bytes() - heap < 700 * 16  # less than the smallest allocation a cycle
     assert mark_of(tensor) == 1
 
 

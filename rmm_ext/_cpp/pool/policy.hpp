@@ -36,14 +36,13 @@ using Rules = std::bitset<rule_names.size()>;
 
 // What a decision can depend on.
 struct Load {
-  std::size_t peak_live = 0, held = 0, peak_held = 0;
+  std::size_t live = 0, peak_live = 0, held = 0, peak_held = 0;
   std::size_t held_after_trim = 0;  // zero before the first
   std::size_t small_pages = 0;      // the part of `held` that was created for small blocks
-  std::size_t remaps = 0;           // pages that were moved or stitched so far
-  bool repeats = false;         // the program has made this request, or most recent ones, before
-  unsigned times_borrowed = 0;  // for this request, in earlier steps that also remapped
-  bool was_paused = false;      // since the last trim
-  bool holds_state = false;     // it is meant for blocks that stay, and has yet to free one
+  std::size_t remaps = 0;           // pages that were moved or stitched since the last trim
+  bool repeats = false;       // the program has made this request, or most recent ones, before
+  bool has_borrowed = false;  // for this request, in an earlier step that also remapped
+  bool holds_state = false;   // it is meant for blocks that stay, and has yet to free one
   Rules rules_off{};
 
   constexpr bool follows(Rule rule) const { return !rules_off[rule]; }
@@ -69,8 +68,8 @@ constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size
   if (grown <= load.peak_held && load.follows(regrowth)) {
     // regrowth: a program that empties the cache buys its pages again and again, but it has shown
     // how much room it leaves. If it repeats itself, it is not gathering survivors either.
-    // After a pause it stays for many steps, so it had better be lean.
-    if (load.repeats && !load.was_paused) large = std::max(large, excess(ceiling, peak) / 8);
+    if (load.repeats)
+      large = std::max(large, std::min(excess(ceiling, peak) / 8, load.peak_live / 32));
   } else if (load.holds_state) {
     large = growth;  // these blocks go together, and each pause pays for every page
   } else {
@@ -101,13 +100,11 @@ constexpr std::size_t fewest_bytes_to_grow(const Load& load, std::size_t bytes,
 // ---- Growing or remapping ----
 
 // settle: streams that keep taking each other's gaps never repeat their layout, and so never stop
-// remapping. A request that has borrowed in two steps with remaps gets memory of its own, once,
-// unless the lender has most of the pool, as where streams take turns.
-constexpr bool is_settling(const Load& load) {
-  return load.follows(settle) && load.times_borrowed >= 2;
-}
+// remapping. A request that borrowed in a step with remaps gets memory of its own, once, unless the
+// lender has nearly all that is idle, as where streams take turns.
+constexpr bool is_settling(const Load& load) { return load.follows(settle) && load.has_borrowed; }
 constexpr bool lends(const Load& load, std::size_t idle) {
-  return !is_settling(load) || idle > load.held / 4 * 3;
+  return !is_settling(load) || idle > (load.held - load.live) / 20 * 19;
 }
 
 // For a large request of `bytes`, which lacks `missing` beside the best gap.

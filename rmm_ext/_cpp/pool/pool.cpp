@@ -178,7 +178,7 @@ Block* Pool::find_own(Lane& lane, std::size_t bytes) {
 
 Block* Pool::borrow(Lane& lane, std::size_t bytes, bool may_settle) {
   policy::Load now = load();
-  if (!may_settle) now.times_borrowed = 0;
+  if (!may_settle) now.has_borrowed = false;
   Block* gap = lending_.find(lane, zone_of(bytes), bytes, now);
   if (gap || size_of(bytes) == small) return gap;
   return lending_.find(lane, for_small, bytes, now);
@@ -267,7 +267,6 @@ std::size_t Pool::trim(std::size_t keep_bytes) {
   if (captures_.any()) return 0;
   const std::size_t released = release_idle_pages(keep_bytes);
   note_pages_taken();
-  was_paused_ = false;
   return released;
 }
 
@@ -311,8 +310,8 @@ void Pool::release_everything() {
 }
 
 void Pool::note_pages_taken() noexcept {
-  was_paused_ = true;
   held_after_trim_ = counters_.held_bytes;
+  remaps_before_trim_ = counters_.page_moves;
   mapper_.forget_reachable_bytes();
 }
 
@@ -333,15 +332,15 @@ std::vector<Page> Pool::export_pages(Range range) {
 }
 
 policy::Load Pool::load() const noexcept {
-  return {.peak_live = counters_.peak_live_bytes,
+  return {.live = counters_.live_bytes,
+          .peak_live = counters_.peak_live_bytes,
           .held = counters_.held_bytes,
           .peak_held = counters_.peak_held_bytes,
           .held_after_trim = held_after_trim_,
           .small_pages = counters_.small_page_bytes,
-          .remaps = counters_.page_moves,
+          .remaps = counters_.page_moves - remaps_before_trim_,
           .repeats = repeats_.repeats(),
-          .times_borrowed = repeats_.times_borrowed(),
-          .was_paused = was_paused_,
+          .has_borrowed = repeats_.has_borrowed(),
           .holds_state = options.holds_state && !has_freed_,
           .rules_off = options.rules_off};
 }

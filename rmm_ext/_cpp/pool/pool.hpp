@@ -110,8 +110,7 @@ class Pool {
   const Captures& captures_;
   PoolCounters counters_;
   Repeats repeats_;
-  std::size_t held_after_trim_ = 0;
-  bool was_paused_ = false;
+  std::size_t held_after_trim_ = 0, remaps_before_trim_ = 0;
   bool has_freed_ = false;  // a large block
   Fences fences_{streams_};
   std::pair<Epoch, std::size_t> last_quick_trim_;  // what was then settled, and held

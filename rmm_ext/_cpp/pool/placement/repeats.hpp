@@ -15,27 +15,27 @@ class Repeats {
     signature_ = (signature_ ^ signature_ >> 32) * 0xd6e8feb86659fd93;
     const auto tag = std::uint16_t(signature_ >> 32);
     const bool is_known = slot().tag == tag;
-    if (!is_known) slot() = {tag, 0, 0};
+    if (!is_known) slot() = {tag, false, 0};
     known_ = known_ << 1 | is_known;
   }
   // A loan counts only if the pool has remapped pages since this request's last one.
   void note_loan(std::uint64_t remaps) noexcept {
-    Slot& known = slot();
-    known.loans += known.remaps != std::uint8_t(remaps) && known.loans < UINT8_MAX;
-    known.remaps = std::uint8_t(remaps);
+    slot().has_borrowed |= slot().remaps != std::uint8_t(remaps);
+    slot().remaps = std::uint8_t(remaps);
   }
-  void forget_loans() noexcept { slot().loans = 0; }
+  void forget_loans() noexcept { slot().has_borrowed = false; }
 
   // These are about the last request that was noted.
   std::uint64_t signature() const noexcept { return signature_; }
-  unsigned times_borrowed() const noexcept { return slots_[signature_ >> 48].loans; }
+  bool has_borrowed() const noexcept { return slots_[signature_ >> 48].has_borrowed; }
   // A known signature may have lost its slot to another, so its neighbours in time count too.
   bool repeats() const noexcept { return known_ & 1 || std::popcount(known_) > 48; }
 
  private:
   struct Slot {
     std::uint16_t tag;
-    std::uint8_t loans, remaps;
+    bool has_borrowed;
+    std::uint8_t remaps;
   };
 
   Slot& slot() noexcept { return slots_[signature_ >> 48]; }
