@@ -2,12 +2,15 @@
 
 python offline.py                     writes the data files that the programs look for
 python offline.py SCRIPT [ARGUMENT]   also runs a script whose libraries would download something
+python offline.py --like-2.1 SCRIPT   also imitates that release of torch; or --like-2.4
 
-It runs inside fit's sandbox, so the files do not stay in the checkout.
+The imitations only explain the benchmark's misses. Its tables are made without them.
+This runs inside fit's sandbox, so the files do not stay in the checkout.
 """
 
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -54,6 +57,28 @@ def _replace_downloads() -> None:
     modules["watermark"] = SimpleNamespace(watermark=lambda **_: "")
 
 
+def _imitate_adam_and_attention() -> None:
+    torch: Any = import_module("torch")
+    divide = torch._foreach_addcdiv_
+
+    def with_a_second_copy(weights: Any, averages: Any, roots: Any, *rest: Any) -> Any:
+        return divide(weights, averages, torch._foreach_add(roots, 1e-8), *rest)
+
+    torch._foreach_addcdiv_ = with_a_second_copy
+    # MultiheadAttention has to copy the output of the kernel that is left.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _imitate_autotuner() -> None:
+    """It copied a kernel's arguments on the GPU, even if that raised the peak."""
+    heuristics: Any = import_module("torch._inductor.runtime.triton_heuristics")
+    heuristics.CachingAutotuner.copy_args_to_cpu_if_needed = lambda *_, **__: {}
+
+
+_IMITATIONS = {"--like-2.1": _imitate_adam_and_attention, "--like-2.4": _imitate_autotuner}
+
+
 class _ByNumber:
     """FakeData takes no tensor as an index."""
 
@@ -71,5 +96,7 @@ if __name__ == "__main__":
     _write_data()
     if script := sys.argv[1:]:
         _replace_downloads()
+        if script[0] in _IMITATIONS:
+            _IMITATIONS[script.pop(0)]()
         sys.argv, sys.path[0] = script, str(Path(script[0]).resolve().parent)
         runpy.run_path(script[0], run_name="__main__")
