@@ -12,7 +12,6 @@ HELD_OUT = frozenset(
         "changing-gpt2",
         "checkpointing-llama",
         "decoding-gpt2",
-        "streams-llama",
         "vision-resnet50",
         "frames-gpt2",
         "tensor-7b",
