@@ -125,7 +125,7 @@ LAUNCHERS = (
     ),
     _mpi_row("mvapich", "MV2_COMM_WORLD", "LOCAL_RANK"),
     _mpi_row("mvapich", "MVP_COMM_WORLD", "LOCAL_RANK"),
-    # Before MPICH and PALS, some of whose variables it sets.
+    # Flux also sets some variables of MPICH and PALS, so its row must come before theirs.
     Launcher(
         "flux",
         signs=("FLUX_TASK_RANK",),
