@@ -110,8 +110,8 @@ def test_trainer_with_lora_on_a_model_that_is_fetched_without_weights(
 ):
     env = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HOME": tmp_path / "home",
-        "HF_HUB_CACHE": tmp_path / "home/hub",
+        "HF_HOME": tmp_path_factory.mktemp("home"),  # a download leaves the library's notes here
+        "HF_HUB_CACHE": tmp_path / "hub",  # which must stay empty
         "RMM_EXT_CACHE_DIR": tmp_path_factory.mktemp("cache"),
     }
     command = ["python", JOBS / "trainer_lora.py", "own/model"]
