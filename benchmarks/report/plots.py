@@ -18,6 +18,7 @@ _COLOURS = dict(
     )
 )
 _GIB = 1 << 30
+_EXAMPLES = ("fixed-gpt2", "changing-gpt2", "streams-gpt2")  # for the README
 
 
 def _bars(axes: Any, rows: dict[str, dict[str, Any]], label: str) -> None:
@@ -85,11 +86,16 @@ def _over_time(results: Results) -> Figure | None:
     return figure
 
 
+def _examples(results: Results) -> Figure | None:
+    chosen = {name: entry for name, entry in results["workloads"].items() if name in _EXAMPLES}
+    return _over_time({"workloads": chosen})
+
+
 def draw(results: Results, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     on = results["machine"]
     written = []
-    for name, make in (("memory", _memory), ("over-time", _over_time)):
+    for name, make in (("memory", _memory), ("over-time", _over_time), ("examples", _examples)):
         if figure := make(results):
             figure.suptitle("On simulated GPUs" if on["simulated"] else f"On {on['gpu']}")
             handles, labels = figure.axes[0].get_legend_handles_labels()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import machine
+from benchmarks.allocators import RMM_POOL
 from benchmarks.report.table import (
     DEFAULT,
     EXPANDABLE,
@@ -97,6 +98,7 @@ def _jobs(key: str, title: str, entries: list[tuple[str, Entry]]) -> Table:
     columns = [
         "workload",
         "held ÷ live: ours / peer",
+        "RMM's pool",
         "smallest card ÷ live: ours / peer",
         "driver ms: ours / expandable / default",
         "its worst step: ours / expandable",
@@ -110,6 +112,9 @@ def _jobs(key: str, title: str, entries: list[tuple[str, Entry]]) -> Table:
         cells = [
             name,
             held.show(".3f", entry["peak_live_bytes"]),
+            _number(
+                _or_infinite(peak_held(entry).get(RMM_POOL.name)) / entry["peak_live_bytes"], ".3f"
+            ),
             card.show(".3f", entry["early_live_bytes"]) if card else "",
             _milliseconds(entry, "memory", "driver_seconds", EXPANDABLE, DEFAULT),
             _milliseconds(entry, "memory", "worst_step_seconds", EXPANDABLE),

@@ -122,7 +122,7 @@ def test_every_slot_of_the_pages_is_filled_and_their_prose_is_kept():
     figures["workloads"]["unseen"] = results(held_out=True)["workloads"]["changing-gpt2"]
     before, texts = page.MANUAL.read_text() + page.README.read_text(), page.texts(figures)
     after = page.fill(before, texts)
-    assert "| changing-gpt2 | 1.010 / 1.050 | 1.010 / 1.010 | 40 / 100 / 20 | 20 / 50 |" in after
+    assert "| changing-gpt2 | 1.010 / 1.050 | 1.000 | 1.010 / 1.010 | 40 / 100 / 20 |" in after
     assert "unseen" in texts["held-out"]
     assert "unseen" not in texts["tuned"]
     assert "Measured on simulated GPUs" in after
@@ -144,10 +144,11 @@ def test_the_readme_shows_the_median_program_and_the_worst():
 
 def test_the_page_shows_every_plot(tmp_path):
     drawn = plots.draw(results(), tmp_path)
-    assert len(drawn) == 2
+    pages = page.MANUAL.read_text() + page.README.read_text().replace("(docs/", "(")
+    assert len(drawn) == 3
     for path in drawn:
         assert path.read_bytes().startswith(b"\x89PNG")
-        assert f"(benchmarks/{path.name})" in (ROOT / "docs" / "benchmarks.md").read_text()
+        assert f"(benchmarks/{path.name})" in pages
 
 
 def test_the_page_gives_each_kind_its_number_of_steps():

@@ -26,7 +26,7 @@ EDITS = [
     ),
     (
         "pool/blocks/lanes.cpp",
-        "  if (is_alive) return",
+        "  if (is_alive && !lane.blocking_handle) return",
         '  if (model::is_planted("uncovered-stream")) return;\n@',
     ),
     (

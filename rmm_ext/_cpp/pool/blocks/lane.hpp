@@ -30,7 +30,8 @@ struct Lane {
   GrowthPoints growth_points;
   Role role = Role::stream;
   bool permanent = false;
-  bool always_covered = false;  // by every fence, as a permanent or a blocking stream is
+  bool always_covered = false;         // by every fence, as a permanent or a blocking stream is
+  CUstream blocking_handle = nullptr;  // of a blocking stream that is not permanent
   std::optional<std::weak_ptr<void>> foreign_graph;     // expires with a graph of another library
   PoolId graph;                                         // while set, its blocks go to no other lane
   StreamId id = 0;                                      // of its stream

@@ -23,6 +23,11 @@ Lane& Lanes::identify(CUstream stream, PoolId graph) {
     lane.permanent = lane.always_covered = true;
   } else if (all_.size() > lanes_before) {
     lane.always_covered = streams_.is_blocking(stream);
+    if (lane.always_covered) {
+      lane.blocking_handle = stream;
+    } else {  // a destroyed stream's blocks may now be freed on this one, which has its handle
+      for (Lane& other : all_) other.always_covered &= other.blocking_handle != stream;
+    }
   }
   return lane;
 }
@@ -42,7 +47,7 @@ Lane& Lanes::of_capture(CUstream stream, PoolId graph) {
 void Lanes::cover(const Lane& lane, CUstream stream, bool is_alive) noexcept {
   if (lane.graph || stream == CU_STREAM_PER_THREAD || streams_.is_permanent(stream)) return;
   const StreamId id = lane.role == Lane::Role::stream ? lane.id : Fences::any_stream;
-  if (is_alive) return fences_.cover(stream, id);
+  if (is_alive && !lane.blocking_handle) return fences_.cover(stream, id);
   fences_.leave_uncovered(id);
 }
 
