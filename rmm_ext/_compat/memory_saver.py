@@ -19,7 +19,7 @@ import torch
 from rmm_ext._adaptor.choice import serves_torch
 from rmm_ext._compat.importing import patch_after_import
 from rmm_ext._compat.patching import wrap
-from rmm_ext._compat.pytorch import backward, caches, nccl
+from rmm_ext._compat.pytorch import caches, nccl
 from rmm_ext._native import _cuda, _regions
 from rmm_ext._native._resource import require_pausable, torch_bytes
 
@@ -67,6 +67,7 @@ def _part(tag: str, is_backed_up: bool, backend: str | None) -> _Part:
     backend = backend or os.environ.get("TMS_INIT_CPU_BACKUP_BACKEND") or "pinned"
     part = _Part(tag, backend if is_backed_up else None)
     _regions.set_margin(part.region, _margin_bytes)  # which also names the region, or refuses to
+    _regions.keep_to_its_thread(part.region)  # as under that library, so gradients stay outside
     _parts[part] = None
     return part
 
@@ -137,7 +138,6 @@ def _region(original: Callable[..., Any], impl: Any, **config: Any) -> Any:
 
 @contextlib.contextmanager
 def _configured(original: Callable[..., Any], impl: Any, **config: Any) -> Iterator[None]:
-    backward.want()
     with original(impl, **config):
         part = _part(config["tag"], config["enable_cpu_backup"], config.get("cpu_backup_backend"))
         with _regions.Entrance(part.region, legacy_ipc=False):
@@ -151,7 +151,7 @@ def _disable(original: Callable[..., Any], impl: Any) -> Iterator[None]:
         raise AssertionError(
             "disable() needs a region of torch_memory_saver, or TMS_INIT_ENABLE=1."
         )
-    backward.want()
+    _regions.keep_to_its_thread(_NEVER_PAUSED)
     settings.tms_set_interesting_region(False)
     try:
         with _regions.Entrance(_NEVER_PAUSED, legacy_ipc=False):
@@ -174,11 +174,16 @@ def _pause(original: Callable[..., None], impl: Any, tag: str | None) -> None:
     for device in range(_cuda.device_count()):
         if _cuda.has_context(device) and torch_bytes(device):
             require_pausable(device)
+    places = list(_places(tag, running=True))
+    # A pause without a backup cannot be undone, so none starts while a later one would be refused.
+    for part, device, _ in [place for place in places if not place[0].backup][1:]:
+        _regions.check_pause(device, part.region, nccl.registers_graphs())
     with contextlib.ExitStack() as undo:
-        for part, device, held in _places(tag, running=True):
+        for part, device, held in places:
             _regions.pause(device, part.region, bool(part.backup), nccl.registers_graphs())
             caches.after_pause(device, of_region=True, keep=bool(part.backup))
-            undo.callback(_regions.resume, device, part.region, "freed")
+            if part.backup:
+                undo.callback(_regions.resume, device, part.region, "freed")
             if part == _default:
                 _held_by_default[device] = held
         undo.pop_all()

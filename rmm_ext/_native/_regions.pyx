@@ -24,6 +24,8 @@ from rmm_ext._native._holders import holders_of, statement_at
 
 cdef extern from "pools/regions/region_scope.hpp" namespace "rmm_ext" nogil:
     cdef cppclass Region:
+        string name
+
         @staticmethod
         const Region& named(const string&, bool) except +raise_in_python
 
@@ -53,6 +55,7 @@ cdef extern from "bindings/regions.hpp" namespace "rmm_ext" nogil:
     const Region* region_or_all(const string&) except +raise_in_python
     size_t bytes_left_by_pause(int, const Region*) except +raise_in_python
     size_t pause_region "rmm_ext::pause"(int, const Region*, bool, bool) except +raise_in_python
+    void check_region "rmm_ext::check_pause"(int, const Region*, bool) except +raise_in_python
 
     cdef enum class CopyFate:
         reused, retained, freed
@@ -158,13 +161,30 @@ cdef class Entrance:
         return self.scopes[-1]
 
 
+cdef set _not_carried = set()
+
+
+def keep_to_its_thread(str name):
+    """A backward pass that starts in this region allocates outside it."""
+    _not_carried.add(name.encode())
+
+
 def call_carrying_region(function, /, *arguments, **keywords):
     """Calls it with this thread's region in force on the threads that torch has work for it."""
-    cdef const Region* before = RegionScope.carry(RegionScope.current())
+    cdef const Region* region = RegionScope.current()
+    if region != NULL and <bytes>region.name in _not_carried:
+        region = NULL
+    cdef const Region* before = RegionScope.carry(region)
     try:
         return function(*arguments, **keywords)
     finally:
         RegionScope.carry(before)
+
+
+def check_pause(int device, str name, bool graphs_are_registered):
+    cdef const Region* region = region_or_all(name.encode())
+    with nogil:
+        check_region(device, region, graphs_are_registered)
 
 
 def pause(int device, str name, bool keep, bool graphs_are_registered):

@@ -30,6 +30,7 @@ static_assert(page_bytes(trimmed(GiB, true), GiB, card) == GiB / 2);
 static_assert(page_bytes(trimmed(GiB, false), GiB, card) == 192 * MiB);
 static_assert(page_bytes(trimmed(GiB, true), GiB, 16 * GiB) == usual_page);
 static_assert(page_bytes({.holds_state = true}, GiB, card) == GiB);
+static_assert(page_bytes({.holds_state = true}, 9 * GiB, card) == card / 64);
 
 static_assert(ends_in_a_small_page(65 * MiB, 11 * MiB, 66 * MiB));
 static_assert(!ends_in_a_small_page(64 * MiB, 11 * MiB, 64 * MiB));

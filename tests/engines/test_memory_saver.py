@@ -253,3 +253,15 @@ def test_a_preloaded_trainer_under_run_also_pauses_what_others_take_from_cuda_ma
     }
     script = Path(__file__).parent / "scripts/offloaded_trainer.py"
     run_python("-m", "rmm_ext", "run", script, env=variables)
+
+
+@pytest.mark.parametrize("has_own_regions", [False, True])
+def test_gradients_stay_outside_its_regions(has_own_regions):
+    saver = start()
+    if has_own_regions:
+        rmm_ext.region("ours")(block)(MIB)
+    weights = torch.ones(MIB, device="cuda", requires_grad=True)
+    with saver.region(tag="activations"):
+        (weights * 2).sum().backward()
+    saver.pause("activations")
+    assert is_mapped(weights.grad)

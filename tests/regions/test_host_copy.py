@@ -167,3 +167,13 @@ def test_ranks_do_not_count_on_the_same_room(container):
     with pytest.raises(MemoryError, match="container's memory limit"):
         pause()
     assert is_mapped(weights)
+
+
+@pytest.mark.simulated(devices=2, gib=8, host_mib=8)
+def test_a_copy_that_another_gpu_has_kept_makes_room():
+    use_ours()
+    kept = [marked(4 * MIB, 1, 0), marked(6 * MIB, 2, 1)]
+    for device in (0, 1):
+        pause(device=device)
+        resume(device=device)
+    assert ([mark_of(each) for each in kept], simcuda.host_used()) == ([1, 2], 6 * MIB)

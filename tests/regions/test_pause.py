@@ -397,7 +397,7 @@ def test_a_large_block_is_not_pinned_by_its_neighbours_after_a_resume():
     pause(keep=False)
     creates = simcuda.calls("cuMemCreate")
     resume()
-    assert simcuda.calls("cuMemCreate") - creates == 3
+    assert simcuda.calls("cuMemCreate") - creates == 2 + GIB // (128 * MIB)
     del large
     rmm_ext.trim()
     assert simcuda.used(0) <= before.nbytes + after.nbytes + 6 * MIB
@@ -475,3 +475,28 @@ def test_a_resume_with_nothing_to_copy_does_not_wait_for_an_open_receive():
     block(MIB).record_stream(nccl)
     resume("cache")
     assert (is_mapped(cache), simcuda.finished(receive)) == (True, False)
+
+
+@no_values
+def test_after_a_resume_freed_tensors_give_their_memory_back():
+    use_ours()
+    tensors = [block(40 * MIB) for _ in range(160)]
+    pause(keep=False)
+    resume()
+    del tensors[::2]
+    torch.cuda.empty_cache()
+    assert simcuda.used(0) == 80 * 40 * MIB
+
+
+@no_values
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_a_small_block_pins_little_of_a_huge_one_that_it_replaces(is_paused):
+    use_ours()
+    staging = region("a")(block)(4096 * MIB)
+    if is_paused:
+        pause(keep=False)
+        resume()
+    del staging
+    _kept = region("a")(block)(4 * MIB)
+    torch.cuda.empty_cache()
+    assert simcuda.used(0) <= 128 * MIB

@@ -122,3 +122,17 @@ def test_a_resume_takes_back_what_was_sent_once_its_receiver_has_dropped_it(othe
     other(None)
     resume()
     assert is_mapped(trainer)
+
+
+def test_a_refused_pause_of_torch_memory_saver_discards_no_other_tag(other):
+    rmm_ext.setup()
+    from torch_memory_saver import torch_memory_saver as saver
+
+    with saver.region(tag="cache"):
+        cache = marked(MIB, 1)
+    with saver.region(tag="weights"):
+        weights = marked(MIB, 2)
+    assert other(weights) == 2
+    with pytest.raises(RuntimeError, match="has opened"):
+        saver.pause()
+    assert mark_of(cache) == 1

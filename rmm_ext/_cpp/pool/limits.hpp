@@ -30,7 +30,7 @@ constexpr bool asks_before_growing(std::size_t bytes) { return bytes > 1024 * Mi
 // How many addresses to reserve at a time: room for the pool and for second mappings.
 constexpr std::size_t addresses_for(std::size_t ceiling) { return 4 * ceiling; }
 
-// A hole this large is somebody's room to grow, and no place for a stray block.
+// A hole this large is kept for a stream to grow into, so other streams put no block in it.
 constexpr bool is_room_to_grow(std::size_t hole, std::size_t held, std::size_t bytes) {
   return hole > held + 2 * bytes;
 }

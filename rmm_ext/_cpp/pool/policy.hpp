@@ -53,6 +53,12 @@ struct Load {
 // PyTorch's expandable segments use this size, so a block that lives long pins no more here.
 inline constexpr std::size_t usual_page = 20 * MiB;
 
+// For weights and caches, which are freed together, and whose every page costs at each pause.
+// A small block that takes their place then pins only a small share of the card.
+constexpr std::size_t largest_page_of_state(std::size_t card) {
+  return std::max(usual_page, card / 64);
+}
+
 // For a growth of that many bytes, in a pool that can reach `ceiling`.
 constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size_t ceiling) {
   const std::size_t grown = load.held + growth, peak = std::max(grown, load.peak_held);
@@ -67,11 +73,11 @@ constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size
   std::size_t large = excess(ceiling / 3 * 2, peak) / 256;
   if (grown <= load.peak_held && load.follows(regrowth)) {
     // regrowth: a program that empties the cache buys its pages again and again, but it has shown
-    // how much room it leaves. If it repeats itself, it is not gathering survivors either.
+    // how much room it leaves. If it repeats itself, few of its blocks outlive a step to pin them.
     if (load.repeats)
       large = std::max(large, std::min(excess(ceiling, peak) / 8, load.peak_live / 32));
   } else if (load.holds_state) {
-    large = growth;  // these blocks go together, and each pause pays for every page
+    large = std::min(growth, largest_page_of_state(ceiling));
   } else {
     large = std::min({large, growth, grown / 64});
   }

@@ -55,6 +55,20 @@ void release_pages(const MemberList& members, bool may_fail) {
       }
 }
 
+// Those of every GPU, since they share the host's memory. Returns whether there were any.
+bool free_spare_copies() {
+  bool found = false;
+  for (int index = 0; index < max_devices; ++index) {
+    Pools* const pools = Pools::if_made(index);
+    if (!pools) continue;
+    std::vector<std::unique_ptr<HostCopy>> spares;  // freed once the lock is released
+    Device::Guard guard(pools->device);
+    spares = pools->take_spare_copies();
+    found |= !spares.empty();
+  }
+  return found;
+}
+
 // Keeps all but frees away from the sections, so that the lock can be released meanwhile. Unless it
 // is finished, they go back to the state that they had.
 class Change {
@@ -87,7 +101,7 @@ class Operation {
   Operation(int device, const Region* region, const char* verb)
       : pools_(Pools::of(device)), region_(region), verb_(verb) {}
 
-  std::size_t pause(bool keep, bool graphs_are_registered) {
+  std::size_t pause(bool keep, bool graphs_are_registered, bool only_checks) {
     if (region_ && region_->legacy_ipc)
       throw std::invalid_argument(refusal(
           "with legacy_ipc=True its memory comes from cudaMalloc, whose addresses cannot be kept. "
@@ -123,6 +137,7 @@ class Operation {
       refuse_opened(needed.emplace_back(member->pausing.needed_ranges()));
       member->pool.dissolve_stitches();
     }
+    if (only_checks) return released;
     released += held_by(members);
     const DeviceSet peers = device_.accessors;
     for (auto ranges = needed.begin(); Member* member : members) {
@@ -263,9 +278,7 @@ class Operation {
     try {
       return arranged(std::move(member.spare_copy));
     } catch (const OutOfMemory&) {
-      auto spares = pools_.take_spare_copies();
-      if (spares.empty() && !had_spare) throw;
-      guard_.unlocked([&] { spares.clear(); });
+      if (!guard_.unlocked(free_spare_copies) && !had_spare) throw;
     }
     return arranged(nullptr);
   }
@@ -351,7 +364,11 @@ class Operation {
 }  // namespace
 
 std::size_t pause(int device, const Region* region, bool keep, bool graphs_are_registered) {
-  return Operation(device, region, "pause").pause(keep, graphs_are_registered);
+  return Operation(device, region, "pause").pause(keep, graphs_are_registered, false);
+}
+
+void check_pause(int device, const Region* region, bool graphs_are_registered) {
+  Operation(device, region, "pause").pause(false, graphs_are_registered, true);
 }
 
 bool resume(int device, const Region* region, CopyFate fate) {

@@ -13,6 +13,9 @@ namespace rmm_ext {
 // If NCCL registers graphs' memory, it refuses to take any of that.
 std::size_t pause(int device, const Region* region, bool keep, bool graphs_are_registered = false);
 
+// Throws if a pause that keeps nothing would be refused now.
+void check_pause(int device, const Region* region, bool graphs_are_registered);
+
 // What becomes of the host's copy after a resume.
 enum class CopyFate {
   reused,    // its memory serves the next pause, unless the container is short of memory

@@ -68,7 +68,8 @@ void Pausing::release_pages_outside(const std::vector<Range>& kept) {
 bool Pausing::start_resume(bool may_split_blocks) {
   const std::size_t total = needed_bytes();
   if (total > mapper_.headroom()) return false;
-  ResumeLayout layout(total, pages_.granule(), may_split_blocks && pool_.layout == Layout::paged);
+  ResumeLayout layout(pages_.source().capacity(), pages_.granule(),
+                      may_split_blocks && pool_.layout == Layout::paged);
   for_each_needed([&](const Block& block, bool follows) { layout.add(block, follows); });
 
   // In rows that double in length, so that one is being filled while the next is created.
