@@ -272,7 +272,11 @@ void Actor::free_block(const std::shared_ptr<Use>& which) {
         stream == CU_STREAM_PER_THREAD || std::ranges::count(world_.lasting_streams, stream) ||
         (std::ranges::count(own_streams_, stream) && gpu->timeline.find(stream) == use.stream);
     if (!from_torch && !use.graph && (one_in(4) || !is_alive)) {
-      const StreamId heir = gpu->timeline.find(stream = some_stream());
+      stream = some_stream();
+      // The pool may not notice that a destroyed blocking stream's handle has a new owner.
+      if (stream == block.stream && !is_alive && gpu->timeline.is_blocking(use.stream))
+        stream = CU_STREAM_LEGACY;
+      const StreamId heir = gpu->timeline.find(stream);
       gpu->timeline.wait(heir, gpu->timeline.after(use.stream));
       use.stream = heir;
       if (which && one_in(2)) usual_stream_ = stream;  // the step goes on there

@@ -84,8 +84,8 @@ constexpr std::size_t page_bytes(const Load& load, std::size_t growth, std::size
   return std::max(usual, large);
 }
 
-// large_pages, at their end: the next block starts in the rest of this one's last 2 MiB. Where far
-// smaller blocks come between such large ones, they may outlive them, and should pin no large page.
+// large_pages, at their end: the next block starts in the rest of this one's last 2 MiB. A far
+// smaller block between two large ones may outlive them, and should then pin no large page.
 constexpr bool ends_in_a_small_page(std::size_t bytes, std::size_t previous, std::size_t page) {
   return page > usual_page && bytes % (2 * MiB) && 2 * previous <= bytes;
 }

@@ -28,7 +28,7 @@ const PoolResource* as_pool(const AnyResource& resource) {
 
 }  // namespace
 
-// Not inline, so that the hooks' module has no table of its own.
+// Defined out of line, so that the Cython hooks share this library's table of devices.
 TorchResource& TorchResource::of(int device) { return PerDevice::of(device); }
 
 // The caller holds the registry's lock: a swap overwrites the slot, though it never moves it.
