@@ -128,6 +128,19 @@ def test_a_block_can_be_freed_after_its_blocking_stream_is_destroyed():
     assert pool.allocate(SIZE) == pointer
 
 
+def test_a_block_that_is_freed_on_the_heir_of_a_blocking_streams_handle_waits_for_the_heir():
+    pool, dead = new_pool(), simcuda.create_stream(blocking=True)
+    pointer = pool.allocate(SIZE, on(dead))
+    simcuda.destroy_stream(dead)
+    [heir] = streams(1)
+    assert heir == dead
+    pool.allocate(SIZE, on(heir))
+    work = simcuda.enqueue(heir, pointer, SIZE)
+    pool.deallocate(pointer, SIZE, on(heir))
+    assert pool.allocate(SIZE) != pointer
+    assert not simcuda.finished(work)
+
+
 def test_each_threads_default_stream_is_its_own():
     pool = new_pool(None, SIZE)
 
