@@ -1,11 +1,12 @@
 """Adds the kinds to PyTorch's out-of-memory error, and the cure that fits them."""
 
+import time
 from itertools import takewhile
 
 import torch
 
 from rmm_ext._base.explanation import Failure, Table, tables_text
-from rmm_ext._base.sites import package_of
+from rmm_ext._base.sites import Block, package_of
 from rmm_ext._base.sizes import format_bytes
 from rmm_ext._kinds import _heap
 from rmm_ext._kinds._tensors import backward_is_running
@@ -13,6 +14,7 @@ from rmm_ext._kinds.models import Models, is_module_call
 from rmm_ext._kinds.surveying import Survey, survey
 
 _MODULES_SHOWN = 5
+_SURVEY_SECONDS = 1  # for which one may serve again
 _NOTABLE = 0.1  # of the memory: every job has this much of something, so less is not the cause
 _CROWDING = 0.8  # of the memory: a model that takes this much leaves too little for a batch
 
@@ -42,9 +44,22 @@ def tables_of(found: Survey, modules_shown: int = _MODULES_SHOWN) -> tuple[Table
     )
 
 
+_last_survey: tuple[tuple[int, list[Block]], float, Survey] | None = None
+
+
+def _survey_of(failure: Failure) -> Survey:
+    """A survey walks Python's heap, so a loop that retries with the same live blocks shares one."""
+    global _last_survey
+    live, last = (failure.live_bytes, failure.blocks), _last_survey
+    if not last or last[0] != live or time.monotonic() > last[1]:
+        found = survey(*live)
+        last = _last_survey = live, time.monotonic() + _SURVEY_SECONDS, found
+    return last[2]
+
+
 def advise(message: str, failure: Failure) -> str:
     """The core's message ends with a line that gives a cure, which knows nothing of kinds."""
-    found = survey(failure.live_bytes, failure.blocks)
+    found = _survey_of(failure)
     account, _, cure = message.rpartition("\n")
     if not account:  # the core could not explain it
         return message

@@ -300,7 +300,7 @@ def test_a_hundred_thousand_steps_leave_no_wear():
     assert pool.stats().page_moves > 1000
     assert pool.stats().peak_held_bytes < 4 * pool.stats().peak_live_bytes  # the GPU lags 4 steps
     assert late[0] <= early[0] + 2
-    assert late[1] <= 1.1 * early[1]
+    assert late[1] <= 16_384  # old addresses stay mapped up to this bound
     assert late[2] == early[2]
     assert late[3] - early[3] < MiB
     assert late[4] * GiB < late[2] / 4  # the moves would go through all of it if none were reused
