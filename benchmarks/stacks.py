@@ -102,6 +102,7 @@ def failure_seconds(allocator: Allocator, mode: str | None) -> float:
     exec(code * LIVE_LINES, {"torch": torch, "kept": (_kept := list[object]())})
     too_much, times = torch.cuda.mem_get_info()[1], []
     for _ in range(200):
+        _kept.append(torch.empty(1, device="cuda"))  # or errors would share one survey
         before = time.process_time()
         with contextlib.suppress(torch.OutOfMemoryError):
             torch.empty(too_much, dtype=torch.uint8, device="cuda")

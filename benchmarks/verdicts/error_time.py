@@ -19,8 +19,9 @@ LAYERS, ROUNDS, TARGET_SECONDS = 111, 15, 0.2  # a layer has nine parameter tens
 
 
 def _seconds(what: str, call: Callable[[], object]) -> float:
-    times = []
+    times, kept = [], []
     for _ in range(ROUNDS):
+        kept.append(torch.empty(1, device="cuda"))  # or errors would share one survey
         before = time.process_time()
         with contextlib.suppress(torch.OutOfMemoryError):
             call()
