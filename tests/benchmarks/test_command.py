@@ -35,7 +35,7 @@ def test_without_a_gpu_it_says_so_and_measures_on_simulated_ones(tmp_path):
         assert small["peak_live_bytes"] <= small["caps"][name]["cap_bytes"]
         assert small["step_seconds"][name] > 0
         assert memory["worst_step_seconds"] < memory["driver_seconds"] < 1
-    assert small["tight"]["rmm_ext"]["driver_seconds"] > 0
+    assert list(small["tight"]) == ["default", "expandable", "rmm_ext"]
     assert "Over many workloads" in run.stdout
     assert results["page_move"]["busy"]["page_moves"] > 0
 
