@@ -152,7 +152,7 @@ def main(arguments: list[str]) -> int:
         print(f"Failed, and left out of the tables: {'; '.join(results['failures'])}")
         return 2
     if options.docs:
+        texts = page.texts(results)
         for path in (page.MANUAL, page.README):
-            path.write_text(page.fill(path.read_text(), page.texts(results)))
-            print(f"Rewrote {path}")
+            page.rewrite(path, texts)
     return int(options.check and bool(missed))

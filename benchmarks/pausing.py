@@ -241,8 +241,7 @@ def main(arguments: list[str]) -> int:
     for table in tables:
         table.print()
     if options.docs:
-        manual = page.MANUAL.with_name("regions.md")
-        manual.write_text(page.fill(manual.read_text(), {t.key: t.markdown() for t in tables}))
+        page.rewrite(page.MANUAL.with_name("regions.md"), {t.key: t.markdown() for t in tables})
     return int(any(table.missed() for table in tables))
 
 

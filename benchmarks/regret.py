@@ -135,8 +135,7 @@ def main(arguments: list[str]) -> int:
     table.print()
     print("To run one of them again: python -m benchmarks.regret --first SEED --seeds 1")
     if options.docs:
-        page.MANUAL.write_text(page.fill(page.MANUAL.read_text(), {table.key: table.markdown()}))
-        print(f"Rewrote {page.MANUAL}")
+        page.rewrite(page.MANUAL, {table.key: table.markdown()})
     return 0
 
 

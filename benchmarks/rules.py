@@ -80,8 +80,7 @@ def main(arguments: list[str]) -> int:
     table = report(results)
     table.print()
     if options.docs:
-        page.MANUAL.write_text(page.fill(page.MANUAL.read_text(), {table.key: table.markdown()}))
-        print(f"Rewrote {page.MANUAL}")
+        page.rewrite(page.MANUAL, {table.key: table.markdown()})
     return 0
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks.fit import cases
 from benchmarks.fit.running import Run, fit
 from benchmarks.machine import ROOT
-from benchmarks.report.page import fill
+from benchmarks.report.page import rewrite
 from rmm_ext._base.sizes import format_bytes
 
 _HERE = Path(__file__).parent
@@ -155,7 +155,7 @@ def main() -> int:
             all_met &= is_met
             print(text.rpartition("\n")[2])
         if options.write:
-            _MANUAL.write_text(fill(_MANUAL.read_text(), {f"fit-{name}": text}))
+            rewrite(_MANUAL, {f"fit-{name}": text})
     return 0 if all_met else 1
 
 

@@ -1,6 +1,7 @@
 """Rewrites what a page has between `<!-- key -->` and `<!-- end -->`."""
 
 import re
+from pathlib import Path
 
 from benchmarks.machine import ROOT
 from benchmarks.report import summary, tables
@@ -23,3 +24,8 @@ def fill(page: str, by_key: dict[str, str]) -> str:
         return f"<!-- {key} -->\n{by_key[key]}\n\n<!-- end -->" if key in by_key else slot[0]
 
     return _SLOT.sub(filled, page)
+
+
+def rewrite(path: Path, by_key: dict[str, str]) -> None:
+    path.write_text(fill(path.read_text(), by_key))
+    print(f"Rewrote {path}")
