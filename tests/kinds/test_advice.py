@@ -14,7 +14,7 @@ import rmm_ext
 import simcuda
 from core.helpers import MiB, tensor
 from kinds.truth import check, state_of
-from rmm_ext._adaptor import builder
+from pytorch.helpers import set_up_without_the_adaptor
 from rmm_ext._kinds import advice
 
 pytestmark = pytest.mark.simulated(devices=1, gib=1)
@@ -143,13 +143,7 @@ def test_memory_of_no_kind_is_blamed_on_its_line():
 
 
 def test_without_the_adaptor(monkeypatch):
-    def refuse():
-        raise builder.AdaptorError("there is no compiler.")
-
-    monkeypatch.setattr(builder, "load", refuse)
-    monkeypatch.delenv("RMM_EXT_REQUIRE_ADAPTOR", raising=False)
-    with pytest.warns(RuntimeWarning, match="without its PyTorch adaptor"):
-        rmm_ext.setup()
+    set_up_without_the_adaptor(monkeypatch)
     model = layers(320)
     assert "no batch size will fit" in failure(
         train, model, torch.optim.AdamW(model.parameters()), 1

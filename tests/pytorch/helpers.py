@@ -8,9 +8,11 @@ import os
 import traceback
 import unittest.mock
 
+import pytest
 import torch
 
 import rmm_ext
+from rmm_ext._adaptor import builder
 from rmm_ext.allocators.torch import rmm_torch_allocator
 from support import REAL_GPUS
 
@@ -27,6 +29,16 @@ def use_ours(**options):
     os.environ["RMM_EXT_REQUIRE_ADAPTOR"] = "1"
     rmm_ext.reinitialize(**{"devices": "all"} | options)
     torch.cuda.memory.change_current_allocator(rmm_torch_allocator)
+
+
+def set_up_without_the_adaptor(monkeypatch):
+    def refuse():
+        raise builder.AdaptorError("there is no compiler.")
+
+    monkeypatch.setattr(builder, "load", refuse)
+    monkeypatch.delenv("RMM_EXT_REQUIRE_ADAPTOR", raising=False)
+    with pytest.warns(RuntimeWarning, match="without its PyTorch adaptor"):
+        rmm_ext.setup()
 
 
 def block(size, device="cuda"):

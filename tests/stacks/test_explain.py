@@ -12,7 +12,7 @@ import torch
 import rmm_ext
 import simcuda
 from core.helpers import GiB, MiB, tensor
-from rmm_ext._adaptor import builder
+from pytorch.helpers import set_up_without_the_adaptor
 
 pytestmark = pytest.mark.simulated(devices=2, gib=1)
 
@@ -64,13 +64,7 @@ def test_blocks_that_go_with_their_pool_are_forgotten(pool):
 
 
 def test_without_the_adaptor_lines_are_named_all_the_same(monkeypatch):
-    def refuse():
-        raise builder.AdaptorError("there is no compiler.")
-
-    monkeypatch.setattr(builder, "load", refuse)
-    monkeypatch.delenv("RMM_EXT_REQUIRE_ADAPTOR", raising=False)
-    with pytest.warns(RuntimeWarning, match="without its PyTorch adaptor"):
-        rmm_ext.setup()
+    set_up_without_the_adaptor(monkeypatch)
     _kept = torch.empty(600 * MiB, dtype=torch.uint8, device="cuda")
     with pytest.raises(Exception, match=f"600.00 MiB .* {__file__}:{line_above()} in"):
         tensor(600 * MiB)
