@@ -59,10 +59,10 @@ def _survey_of(failure: Failure) -> Survey:
 
 def advise(message: str, failure: Failure) -> str:
     """The core's message ends with a line that gives a cure, which knows nothing of kinds."""
-    found = _survey_of(failure)
     account, _, cure = message.rpartition("\n")
     if not account:  # the core could not explain it
         return message
+    found = _survey_of(failure)
     if failure.is_too_much_live:
         cure = _cure_for(failure, found) or cure
     return f"{account}{tables_text(tables_of(found), failure.total_bytes)}\n{cure}"
