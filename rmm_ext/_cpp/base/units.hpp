@@ -28,6 +28,9 @@ constexpr std::size_t excess(std::size_t bytes, std::size_t over) {
 enum Size : std::uint8_t { small, large };
 constexpr Size size_of(std::size_t bytes) { return bytes <= MiB ? small : large; }
 
+// From this size on, PyTorch gives a block a segment that no other block shares.
+inline constexpr std::size_t own_segment_bytes = 10 * MiB;
+
 struct Range {
   std::uintptr_t address;
   std::size_t bytes;

@@ -21,7 +21,7 @@ constexpr std::size_t initial_small_bytes(std::size_t initial) {
 // The segment for a block that fits none. These are PyTorch's sizes, which code that counts a
 // MemPool's segments has come to expect.
 constexpr std::size_t segment_bytes(std::size_t bytes) {
-  return size_of(bytes) == large && bytes < 10 * MiB ? 20 * MiB : round_up(bytes, 2 * MiB);
+  return size_of(bytes) == large && bytes < own_segment_bytes ? 20 * MiB : round_up(bytes, 2 * MiB);
 }
 
 // Creating gigabytes of pages only to find that the last does not fit is slow.

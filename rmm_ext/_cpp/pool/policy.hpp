@@ -95,7 +95,7 @@ constexpr bool ends_in_a_small_page(std::size_t bytes, std::size_t previous, std
 // lengthen, and that shorten again as it gets near.
 constexpr std::size_t fewest_bytes_to_grow(const Load& load, std::size_t bytes,
                                            std::size_t missing) {
-  const bool stands_alone = bytes >= 10 * MiB && missing + 2 * MiB >= bytes;
+  const bool stands_alone = bytes >= own_segment_bytes && missing + 2 * MiB >= bytes;
   const std::size_t usual =
       load.follows(least_growth) && !stands_alone ? std::min(load.peak_held / 48, usual_page) : 0;
   if (!load.follows(regrowth)) return usual;
@@ -149,8 +149,8 @@ inline constexpr std::size_t exchanged_bytes = 128 * MiB;
 // page of theirs. A run of such blocks packs together anyway.
 constexpr bool grows_separately(const Load& load, std::size_t bytes, std::size_t neighbour,
                                 unsigned separate_in_a_row) {
-  return load.follows(separate_lone_blocks) && bytes < 10 * MiB && 8 * bytes <= neighbour &&
-         separate_in_a_row < 2;
+  return load.follows(separate_lone_blocks) && bytes < own_segment_bytes &&
+         8 * bytes <= neighbour && separate_in_a_row < 2;
 }
 
 // hand_over: a stream that lends this much without allocating has handed its work over, and gives

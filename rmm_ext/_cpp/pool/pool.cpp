@@ -106,9 +106,9 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
     const bool is_full = bytes > mapper_.headroom();
     if (!is_full || !fences_.advance_for_device()) fences_.advance();
   }
-  const bool may_settle = size_of(bytes) == large && !lane.captured();
-  if (Block* gap = borrow(lane, bytes, may_settle)) {
-    if (may_settle && gap->lane->role == Lane::Role::stream)
+  const bool is_large_and_eager = size_of(bytes) == large && !lane.captured();
+  if (Block* gap = borrow(lane, bytes, is_large_and_eager)) {
+    if (is_large_and_eager && gap->lane->role == Lane::Role::stream)
       repeats_.note_loan(counters_.page_moves);
     return gap;
   }
@@ -118,7 +118,7 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
   lanes_.drop_unused(lane);
   stitches_.dissolve_oldest();
   if (may_wait) recycle_addresses();
-  if (size_of(bytes) == large && !lane.captured()) {
+  if (is_large_and_eager) {
     const bool grows = policy::grows_before_remapping(load(), bytes, bytes);
     lending_.adopt_up_to(lane, grows ? 0 : limits::bytes_to_adopt(bytes));
   }
@@ -126,7 +126,7 @@ void Pool::deallocate(Block* block, CUstream stream, bool stream_is_alive) noexc
   if (size_of(bytes) == small && layout == Layout::paged)
     if (Block* gap = find_small_page(lane, may_wait)) return gap;
   if (Block* gap = make_gap(lane, bytes, Pressure::none)) {
-    if (may_settle && policy::is_settling(load())) repeats_.forget_loans();
+    if (is_large_and_eager && policy::is_settling(load())) repeats_.forget_loans();
     return gap;
   }
   return find_gap_without_growing(lane, stream, bytes, may_wait);

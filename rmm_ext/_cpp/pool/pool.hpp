@@ -70,7 +70,6 @@ class Pool {
 
   Parts parts() noexcept { return {space_, lanes_, pages_, mapper_}; }
   const PoolCounters& counters() const noexcept { return counters_; }
-  policy::Load load() const noexcept;
   bool contains(const void* ptr) const noexcept { return pages_.contains(ptr); }
   const Page* page_at(std::uintptr_t address) const noexcept { return pages_.page_at(address); }
   bool serves_a_graph() const noexcept { return lanes_.any_graph(); }
@@ -99,6 +98,7 @@ class Pool {
   Block* find_small_page(Lane& lane, bool may_fence);
   Block* make_gap(Lane& lane, std::size_t bytes, Pressure pressure);
 
+  policy::Load load() const noexcept;
   bool moves_pages() const noexcept;
   bool all_gaps_are_slivers(const Lane& lane) const;
   void release_settled_pages(const Lane& lane, std::size_t bytes);

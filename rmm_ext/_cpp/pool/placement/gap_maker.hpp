@@ -1,6 +1,7 @@
 #pragma once
 
 #include "pool/placement/stitches.hpp"
+#include "pool/policy.hpp"
 
 namespace rmm_ext {
 

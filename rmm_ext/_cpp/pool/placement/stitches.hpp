@@ -8,7 +8,6 @@
 
 #include "pool/limits.hpp"
 #include "pool/placement/mapper.hpp"
-#include "pool/policy.hpp"
 
 namespace rmm_ext {
 

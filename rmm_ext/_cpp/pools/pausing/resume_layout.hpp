@@ -23,7 +23,7 @@ class ResumeLayout {
   void add(const Block& block, bool may_join) {
     std::uintptr_t start = round_down(block.address, granule_);
     const std::uintptr_t end = round_up(block.end(), granule_);
-    const bool is_alone = block.bytes >= 10 * MiB;
+    const bool is_alone = block.bytes >= own_segment_bytes;
     const bool follows_one_alone = std::exchange(last_is_alone_, is_alone);
     if (may_join && !pages_.empty() && start <= pages_.back().end() &&
         pages_.back().zone == block.zone) {
